@@ -1,0 +1,75 @@
+# `make demo` and `make test` do their own set-up, under build/.
+# TORCH=2.16.0 selects another release; ARGS is passed to the demo or to pytest.
+
+PYTHON ?= python3
+TORCH ?= 2.13.0
+INSTANCES := $(abspath ../shared/knapsack_instances)
+
+VENV := build/venv-$(TORCH)
+BIN := $(abspath $(VENV))/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+SERIES := PYTHONPATH=tools $(PYTHON) -m series
+
+ifneq ($(wildcard $(INSTANCES)),)
+export KNAPSACK_INSTANCES ?= $(INSTANCES)
+endif
+
+.PHONY: demo test lint format typecheck patched edit patches \
+	check-patches check-applies check-series clean
+# The targets share one environment, which some patch and some revert.
+.NOTPARALLEL:
+
+demo: patched
+	$(BIN)/torch-knapsack demo $(ARGS)
+
+test: $(VENV)/.test patched
+	$(BIN)/pytest -n 2 $(ARGS)
+
+lint: $(VENV)/.lint patched
+	PATH="$(BIN):$$PATH" lintrunner --all-files $(ARGS)
+
+format: $(VENV)/.lint
+	PATH="$(BIN):$$PATH" lintrunner --all-files --take RUFF,FORMAT --apply-patches
+
+typecheck: $(VENV)/.lint patched
+	PATH="$(BIN):$$PATH" lintrunner --all-files --take PYREFLY
+
+patched: $(VENV)/.tool
+	$(BIN)/torch-knapsack apply
+
+edit:
+	@$(SERIES) edit
+
+patches:
+	@$(SERIES) export $(if $(FORCE),--force)
+
+check-patches:
+	$(SERIES) check-current
+
+check-applies:
+	$(SERIES) check-applies
+
+check-series: check-patches check-applies $(VENV)/.test
+	$(BIN)/torch-knapsack revert
+	$(SERIES) check-tests $(BIN)/python
+
+clean:
+	rm -rf build/venv-* build/upstream
+
+$(VENV)/.torch:
+	$(PYTHON) -m venv $(VENV)
+	@echo "Installing torch $(TORCH) into $(VENV)"
+	$(PIP) torch==$(TORCH) numpy
+	touch $@
+
+$(VENV)/.tool: $(VENV)/.torch setup.py
+	$(PIP) --editable .
+	touch $@
+
+$(VENV)/.test: $(VENV)/.tool requirements/test.txt
+	$(PIP) torch==$(TORCH) --requirement requirements/test.txt
+	touch $@
+
+$(VENV)/.lint: $(VENV)/.test requirements/lint.txt
+	$(PIP) --requirement requirements/lint.txt
+	touch $@

@@ -1,0 +1,1 @@
+"""Generates and checks patches/. CONTRIBUTING.md describes the workflow."""

@@ -1,0 +1,1 @@
+"""The torch-knapsack command. Importing this package never imports torch."""

@@ -1,0 +1,2 @@
+class ToolError(Exception):
+    """A failure that the user can act on: shown as one message, with no traceback."""

@@ -1,0 +1,68 @@
+"""Reads a directory of patches: their order, and the releases that they fit."""
+
+import hashlib
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from .errors import ToolError
+from .git import GitError, scratch_repository
+
+
+@dataclass(frozen=True)
+class PatchSet:
+    pin: str  # the release that the patches are written against
+    releases: dict[str, str]  # version -> upstream commit
+    patches: dict[str, bytes]  # file name -> content, in order
+
+    @classmethod
+    def load(cls, directory: Path) -> "PatchSet":
+        try:
+            upstream = json.loads((directory / "upstream.json").read_bytes())
+            names = (directory / "series").read_text(encoding="utf-8").split()
+            patches = {name: (directory / name).read_bytes() for name in names}
+            return cls(upstream["pin"], upstream["releases"], patches)
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise ToolError(
+                f"cannot read the series in {directory}: {error!s}"
+            ) from None
+
+    @property
+    def digest(self) -> str:
+        """Identifies the series: any change to any patch changes it."""
+        return hashlib.sha256(b"\0".join(self.patches.values())).hexdigest()[:16]
+
+    def paths(self) -> list[str]:
+        """Every file that some patch touches."""
+        return sorted({p for data in self.patches.values() for p in touched(data)})
+
+    def patched(
+        self, read: Callable[[str], bytes | None], prefix: str = ""
+    ) -> dict[str, bytes]:
+        """The touched files under ``prefix``, as they are after the last patch.
+
+        ``read`` gives a file's content before the first, or None if there is none.
+        """
+        paths = [path for path in self.paths() if path.startswith(prefix)]
+        with scratch_repository() as git:
+            git.write({p: data for p in paths if (data := read(p)) is not None})
+            for name, data in self.patches.items():
+                try:
+                    git("apply", f"--include={prefix}*", stdin=data)
+                except GitError as error:
+                    raise ToolError(f"{name} does not apply: {error}") from None
+            return {path: (git.directory / path).read_bytes() for path in paths}
+
+
+def touched(patch: bytes) -> list[str]:
+    with scratch_repository() as git:
+        rows = git.paths("apply", "--numstat", stdin=patch)
+    return [row.split("\t", 2)[2] for row in rows]
+
+
+def bundled_directory() -> Path:
+    """The series that ships with this tool, installed or in a checkout."""
+    package = Path(__file__).resolve().parent
+    installed = package / "patches"
+    return installed if installed.is_dir() else package.parent.parent / "patches"
