@@ -1,0 +1,838 @@
+import bisect
+import itertools
+import logging
+import math
+import operator
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import NamedTuple
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+
+log = logging.getLogger(__name__)
+
+# Work is counted in updates of one cell of a dense row. These prices choose
+# between methods and enforce work_limit, so no clock can influence the answer.
+_LIST_STATE_WORK = 400
+_SPARSE_STATE_WORK = 50
+_SPARSE_ROW_WORK = 100_000
+_DENSE_ROW_WORK = 15_000
+_BITS_PER_WORK = 8
+DEFAULT_WORK_LIMIT = 10**10
+
+# These sizes are constants, which keeps memory independent of n * W.
+_MAX_CORE_STATES = 1 << 12
+_MAX_TABLE_CELLS = 1 << 21
+_DENSE_BLOCK_CELLS = 1 << 17
+_FIRST_WIDTH = 1 << 10
+# Only work_limit=None lets a row outgrow these.
+_MAX_WIDTH = 1 << 22
+_MAX_DENSE_CELLS = 1 << 25
+
+_WEIGHT_SCALE = 10**12
+_TENSOR_BITS = 62
+
+# (weight, value, group, count): the totals of `count` identical items that are
+# saved or recomputed together. Lists of them run by falling value per weight.
+_Item = tuple[int, int, int, int]
+_weight_of = operator.itemgetter(0)
+_value_of = operator.itemgetter(1)
+
+
+class KnapsackSolution(NamedTuple):
+    """The items to save, ascending. No choice is worth more than ``upper_bound``."""
+
+    value: float
+    saved: list[int]
+    upper_bound: float
+    proved_optimal: bool
+
+
+class _Problem(NamedTuple):
+    """Choose the best of ``items`` within ``capacity``, if it is worth ``target``."""
+
+    items: list[_Item]
+    capacity: int
+    target: int
+
+
+@dataclass
+class _Work:
+    limit: float
+    spent: int = 0
+
+    @property
+    def left(self) -> float:
+        return self.limit - self.spent
+
+
+def _total_weight(items: Iterable[_Item]) -> int:
+    return sum(map(_weight_of, items))
+
+
+def _total_value(items: Iterable[_Item]) -> int:
+    return sum(map(_value_of, items))
+
+
+def _read_number(
+    number: float, name: str, index: int | None = None, *, signed: bool = False
+) -> float:
+    """Validate an input and return it as an int if it is whole, else as a float."""
+    if not isinstance(number, float):
+        try:
+            number = operator.index(number)
+        except TypeError:
+            number = float(number)
+    if not (-math.inf < number < math.inf and (signed or number >= 0)):
+        where = name if index is None else f"{name}[{index}]"
+        rule = "finite" if signed else "finite and non-negative"
+        raise ValueError(f"{where} must be {rule}, but got {number}")
+    return float(number) if number % 1 else int(number)
+
+
+def _quantize_weights(weights: list[float]) -> list[int]:
+    """Leave whole weights as they are, or else read all to 12 decimal places."""
+    if float not in map(type, weights):
+        return list(map(int, weights))
+    # A large float's binary error reaches the 12th place; its repr has none.
+    return [
+        round((weight if weight < 1000 else Fraction(repr(weight))) * _WEIGHT_SCALE)
+        for weight in weights
+    ]
+
+
+def _quantize_values(values: list[float], count: int) -> tuple[list[int], int]:
+    """Return integers and the power of two by which they were scaled.
+
+    Fractions get as many bits as a sum of ``count`` of them leaves in an int64.
+    They are rounded up, so that no item becomes worthless and bounds stay valid.
+    """
+    if float not in map(type, values):
+        return list(map(int, values)), 0
+    shift = _TENSOR_BITS - count.bit_length() - math.frexp(max(values))[1]
+    return [math.ceil(math.ldexp(value, shift)) or 1 for value in values], shift
+
+
+def _by_density(items: list[_Item]) -> list[_Item]:
+    # Unequal ratios differ by at least 1 / max_weight**2, so this key is exact.
+    shift = 2 * max(map(_weight_of, items), default=0).bit_length()
+    return sorted(items, key=lambda item: (item[1] << shift) // item[0], reverse=True)
+
+
+def _bundle(groups: list[_Item], capacity: int) -> list[_Item]:
+    """Replace each run of k identical items by log k that add up to any count."""
+    items = []
+    for group in _by_density(groups):
+        weight, value, index, count = group
+        count = min(count, capacity // weight)
+        if count == 1:
+            items.append((weight, value, index, 1))
+        elif count:
+            sizes = [1 << bit for bit in range(count.bit_length() - 1)]
+            # Largest first, so that a greedy pass takes as many as fit.
+            bisect.insort(sizes, count - sum(sizes))
+            items += [(weight * k, value * k, index, k) for k in reversed(sizes)]
+    return items
+
+
+def _tiers(groups: list[_Item], capacity: int) -> list[list[_Item]]:
+    """Cut wherever the least gain above the cut outweighs everything below it.
+
+    FLOP counts share a large divisor and the other ops are priced at 1, so the
+    two kinds can be solved in turn instead of multiplying each other's states.
+    """
+    groups = sorted(groups, key=_value_of, reverse=True)
+    below = sum(value * count for _, value, _, count in groups)
+    tiers, start, divisor, above = [], 0, 0, 0
+    for end, (_, value, _, count) in enumerate(groups, 1):
+        divisor = math.gcd(divisor, value)
+        above += value * count
+        below -= value * count
+        # _solve_tier multiplies values by the capacity; they should still fit.
+        if divisor > below > 0 and not (above // divisor * capacity) >> _TENSOR_BITS:
+            tiers.append(groups[start:end])
+            start, divisor, above = end, 0, 0
+    return [*tiers, groups[start:]]
+
+
+def _greedy(items: list[_Item], capacity: int) -> list[_Item]:
+    chosen = []
+    for item in items:
+        if item[0] <= capacity:
+            capacity -= item[0]
+            chosen.append(item)
+    return chosen
+
+
+def _relax(items: list[_Item], capacity: int) -> tuple[int, int, int]:
+    """Return the break item (the first that does not fit), room and value up to it."""
+    total = 0
+    for position, item in enumerate(items):
+        if item[0] > capacity:
+            return position, capacity, total
+        capacity -= item[0]
+        total += item[1]
+    return len(items), capacity, total
+
+
+def _reduce(problem: _Problem) -> tuple[list[_Item], _Problem, int] | None:
+    """Settle the items on which all choices worth the target agree.
+
+    Returns those that are saved, the problem that remains and an upper bound on
+    that problem, or None if the target is out of reach. Going against the linear
+    relaxation on an item lowers its bound by at least the item's reduced cost
+    (Dembo and Hammer), and totals are multiples of the items' common divisors.
+    """
+    items, capacity, target = problem
+    fixed: list[_Item] = []
+    while True:
+        items = [item for item in items if item[0] <= capacity]
+        capacity -= capacity % (math.gcd(*map(_weight_of, items)) or 1)
+        position, room, total = _relax(items, capacity)
+        if position == len(items):
+            rest = _Problem([], 0, target - total)
+            return (fixed + items, rest, 0) if total >= target else None
+        step = math.gcd(*map(_value_of, items))
+        target += -target % step
+        weight, value, _, _ = items[position]
+        gap = (total - target) * weight + room * value
+        if gap < 0:
+            return None
+        free = []
+        for item in items:
+            gain = item[1] * weight - item[0] * value
+            if gain > gap:
+                fixed.append(item)
+                capacity -= item[0]
+                target -= item[1]
+            elif gain >= -gap:
+                free.append(item)
+        if len(free) == len(items):
+            bound = total + room * value // weight
+            return fixed, _Problem(items, capacity, target), bound - bound % step
+        items = free
+
+
+def _cardinality_bound(problem: _Problem) -> int:
+    """Bound the choices worth the target by how many items they can hold.
+
+    When value is weight plus a constant, the plain relaxation is loose by its
+    fraction of an item. Any price per item gives a Lagrangian bound without that
+    fraction (Martello and Toth); the bound is convex, so bisect for the best.
+    """
+    items, capacity, target = problem
+    count = _relax(items, capacity)[0]
+    values = sorted(map(_value_of, items), reverse=True)
+    if sum(sorted(map(_weight_of, items))[: count + 1]) > capacity:
+        low, high = 0, values[0]
+    elif sum(values[:count]) < target:
+        low, high, count = -values[0], 0, count + 1
+    else:
+        return sum(values)
+    best = sum(values)
+    while low <= high:
+        price = (low + high) // 2
+        net = _by_density([(w, v - price, g, k) for w, v, g, k in items if v > price])
+        position, room, total = _relax(net, capacity)
+        if position < len(net):
+            total += room * net[position][1] // net[position][0]
+        best = min(best, total + price * count)
+        low, high = (low, price - 1) if position < count else (price + 1, high)
+    return best
+
+
+def _search_core(
+    problem: _Problem, bound: int, allowance: float, work: _Work
+) -> tuple[list[_Item] | None, bool]:
+    """Sweep outwards from the break item while the row is short (Pisinger's core).
+
+    Returns the best choice seen that is worth the target, and whether the search
+    finished. Short rows are faster as lists than as tensors, and can afford to
+    remember their choices, as a bit for each item that they flipped.
+    """
+    items, capacity, target = problem
+    position, room, total = _relax(items, capacity)
+    break_weight, break_value, _, _ = items[position]
+    # A state is (weight over capacity, value short of `total`, flips), so that
+    # sorting puts each state after all that dominate it.
+    row = [(-room, 0, 0)]
+    wanted = total - target
+    best = None
+    if wanted >= 0:
+        best, wanted = 0, -1
+    flipped: list[int] = []
+    low, high, spent = position - 1, position, 0
+    while row and total - wanted <= bound and (low >= 0 or high < len(items)):
+        if spent >= allowance or len(row) > _MAX_CORE_STATES:
+            break
+        if high < len(items) and (low < 0 or high - position < position - low):
+            index, sign, high = high, 1, high + 1
+        else:
+            index, sign, low = low, -1, low - 1
+        weight, value = sign * items[index][0], sign * items[index][1]
+        if (value + wanted) * break_weight < (weight - room) * break_value:
+            continue
+        bit = 1 << len(flipped)
+        flipped.append(index)
+        merged = row + [(w + weight, v - value, bits | bit) for w, v, bits in row]
+        merged.sort()
+        spent += len(merged) * _LIST_STATE_WORK
+        # The next items outwards are the best rates for adding and for shedding.
+        add_weight, add_value = items[high][:2] if high < len(items) else (1, 0)
+        shed_weight, shed_value = items[low][:2] if low >= 0 else (0, 1)
+        row, least = [], total + 1
+        for state in merged:
+            over, short, _ = state
+            if short >= least:
+                continue
+            least = short
+            if over > 0:
+                if (wanted - short) * shed_weight >= over * shed_value:
+                    row.append(state)
+                continue
+            if short <= wanted:
+                best, wanted = state[2], short - 1
+            if (wanted - short) * add_weight >= over * add_value:
+                row.append(state)
+    else:
+        row = []
+    work.spent += spent
+    if best is None:
+        return None, not row
+    taken = set(range(position))
+    taken ^= {index for bit, index in enumerate(flipped) if best >> bit & 1}
+    return [items[index] for index in sorted(taken)], not row
+
+
+def _sweep_bits(weights: Iterable[int], capacity: int) -> int:
+    """Return a row with a bit set for every reachable weight."""
+    row, window = 1, (2 << capacity) - 1
+    for weight in weights:
+        row |= (row << weight) & window
+    return row
+
+
+def _solve_subset_sum(problem: _Problem) -> list[_Item]:
+    """With one value per weight only the fill matters, so a cell is one bit."""
+    items = sorted(problem.items)
+    unit = math.gcd(*map(_weight_of, items))
+    weights = [item[0] // unit for item in items]
+    fill = _sweep_bits(weights, problem.capacity // unit).bit_length() - 1
+    chosen, stack = [], [(0, len(items), fill)]
+    while stack:
+        start, end, fill = stack.pop()
+        if fill == sum(weights[start:end]):
+            chosen += items[start:end]
+        elif fill:
+            middle = (start + end) // 2
+            needed = 1 << fill
+            for weight in weights[middle:end]:
+                needed |= needed >> weight
+            share = (_sweep_bits(weights[start:middle], fill) & needed).bit_length() - 1
+            stack += [(start, middle, share), (middle, end, fill - share)]
+    return chosen
+
+
+def _sweep_dense(
+    items: list[_Item],
+    problem: _Problem,
+    unit: int,
+    history: list[torch.Tensor] | None = None,
+) -> torch.Tensor:
+    """The sliding window: one DP row, updated in place for each of ``items``.
+
+    Cell c is the best value within c units of weight. Cells so low that the rest
+    of ``problem`` could not fill the capacity from them are left out of date.
+    """
+    size = problem.capacity // unit + 1
+    dtype = torch.int32 if _total_value(problem.items) < 2**31 else torch.int64
+    row = torch.zeros(size, dtype=dtype, device="cpu")
+    low = (problem.capacity - _total_weight(problem.items)) // unit
+    swept, top = 0, min(size, _DENSE_BLOCK_CELLS)
+    for weight, value, _, _ in items:
+        weight //= unit
+        low += weight
+        swept += weight
+        if top <= swept and top < size:
+            # The row is flat beyond the weight swept so far.
+            flat, top = top, min(size, swept + _DENSE_BLOCK_CELLS)
+            row[flat:top] = int(row[flat - 1])
+        if history is not None:
+            history.append(row.clone())
+        # Blocks stay in cache, and going down they read only the previous row.
+        first = max(low, weight)
+        for end in range(top, first, -_DENSE_BLOCK_CELLS):
+            start = max(first, end - _DENSE_BLOCK_CELLS)
+            cells = row[start:end]
+            cells.clamp_min_(row[start - weight : end - weight].add(value))
+    if top < size:
+        row[top:] = int(row[top - 1])
+    return row
+
+
+def _solve_table(problem: _Problem, unit: int) -> list[_Item]:
+    """Keep every row of a small problem: that is cheaper than splitting it."""
+    rows: list[torch.Tensor] = []
+    last = _sweep_dense(problem.items, problem, unit, rows)
+    cell = problem.capacity // unit
+    chosen, value = [], last[cell].item()
+    for item, row in zip(reversed(problem.items), reversed(rows)):
+        if row[cell].item() != value:
+            chosen.append(item)
+            cell -= item[0] // unit
+            value -= item[1]
+    return chosen
+
+
+def _split_dense(problem: _Problem, unit: int) -> list[_Problem]:
+    items = sorted(problem.items)
+    light, heavy = items[: len(items) // 2], items[len(items) // 2 :]
+    heavy_row = _sweep_dense(heavy, problem, unit).flip(0)
+    row = _sweep_dense(light, problem, unit).add_(heavy_row)
+    cell = int(row.argmax())
+    value, heavy_value = int(row[cell]), int(heavy_row[cell])
+    return [
+        _Problem(_by_density(light), cell * unit, value - heavy_value),
+        _Problem(_by_density(heavy), problem.capacity - cell * unit, heavy_value),
+    ]
+
+
+class _SparseRow:
+    """The sliding window, holding only the states at which the DP row rises.
+
+    States that cannot reach the target are dropped. If more than ``width`` remain,
+    neighbours give way to the most promising among them and ``exact`` turns false.
+    """
+
+    def __init__(self, problem: _Problem, width: int) -> None:
+        self.problem, self.width = problem, width
+        self.exact = True
+        self.weights = torch.zeros(1, dtype=torch.int64, device="cpu")
+        self.values = torch.zeros_like(self.weights)
+        columns = [(0, 0), *(item[:2] for item in problem.items)]
+        self.unswept = self.weights.new_tensor(columns).T.contiguous()
+        # The margin exceeds float64's error, so a bound is never too low.
+        rates = [v / w * (1 + 1e-12) for w, v, _, _ in problem.items]
+        self.rates = torch.tensor([*rates, 0.0], dtype=torch.float64, device="cpu")
+        self.prune_at = 0
+        self.bucket_bits = 0
+
+    def __len__(self) -> int:
+        return self.weights.numel()
+
+    def sweep(self, index: int) -> None:
+        weight, value, _, _ = self.problem.items[index]
+        self.unswept[:, index + 1] = 0
+        weights, values = self.weights, self.values
+        fit = torch.searchsorted(weights, self.problem.capacity - weight, right=True)
+        new_weights, new_values = weights[:fit] + weight, values[:fit] + value
+        rival = torch.searchsorted(weights, new_weights, right=True).sub_(1)
+        better = (new_values > values.index_select(0, rival)).nonzero().view(-1)
+        if not better.numel():
+            return
+        new_weights = new_weights.index_select(0, better)
+        # Each new state goes before any old one of its weight, which it dominates.
+        slots = torch.searchsorted(weights, new_weights)
+        slots += torch.arange(len(slots), device="cpu")
+        source = weights.new_ones(len(self) + len(slots)).index_fill_(0, slots, 0)
+        source = source.cumsum_(0).sub_(1).clamp_min_(0)
+        self.weights = weights.index_select(0, source).scatter_(0, slots, new_weights)
+        self.values = values.index_select(0, source)
+        self.values.scatter_(0, slots, new_values.index_select(0, better))
+        self._keep(self._rises(self.values.cummax(0).values))
+        if len(self) > self.prune_at:
+            self._prune()
+
+    def points(self) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.weights, self.values
+
+    @staticmethod
+    def _rises(keys: torch.Tensor) -> torch.Tensor:
+        rises = torch.ones_like(keys, dtype=torch.bool)
+        torch.ne(keys[1:], keys[:-1], out=rises[1:])
+        return rises
+
+    def _keep(self, mask: torch.Tensor) -> torch.Tensor:
+        kept = mask.nonzero().view(-1)
+        self.weights = self.weights.index_select(0, kept)
+        self.values = self.values.index_select(0, kept)
+        return kept
+
+    def _prune(self) -> None:
+        weights, values = self.unswept.cumsum(1)
+        room = self.problem.capacity - self.weights
+        whole = torch.searchsorted(weights, room, right=True).sub_(1)
+        room -= weights.index_select(0, whole)
+        surplus = values.index_select(0, whole).add_(self.values)
+        surplus = (
+            self.rates.index_select(0, whole)
+            .mul_(room)
+            .add_(surplus.sub_(self.problem.target))
+        )
+        surplus = surplus.index_select(0, self._keep(surplus >= 0))
+        if len(self) > self.width:
+            self._thin(surplus)
+        self.prune_at = min(self.width, len(self) * 5 // 4 + 32)
+
+    def _thin(self, surplus: torch.Tensor) -> None:
+        self.exact = False
+        self.bucket_bits = max(0, self.bucket_bits - 1)
+        while True:
+            buckets = self._rises(self.weights >> self.bucket_bits).cumsum(0)
+            if int(buckets[-1]) <= self.width:
+                break
+            self.bucket_bits += 1
+        best = surplus.new_zeros(self.width + 1)
+        best.scatter_reduce_(0, buckets, surplus, "amax")
+        kept = self._keep(surplus == best.index_select(0, buckets))
+        self._keep(self._rises(buckets.index_select(0, kept)))
+
+
+def _split_sparse(
+    problem: _Problem, width: int, work: _Work
+) -> tuple[list[_Problem], bool]:
+    """Return the halves of the best choice, if any, and whether no state was lost."""
+    items = problem.items
+    order = sorted(range(len(items)), key=items.__getitem__)
+    light, heavy = _SparseRow(problem, width), _SparseRow(problem, width)
+    low, high, most = 0, len(items), len(items) - (len(items) + 7) // 8
+    while low < high and len(light) and len(heavy):
+        # The shorter row moves, but each takes an eighth so that the halves shrink.
+        if len(items) - high == most or (low < most and len(light) < len(heavy)):
+            row, index, low = light, order[low], low + 1
+        else:
+            row, index, high = heavy, order[high - 1], high - 1
+        work.spent += _SPARSE_ROW_WORK + len(row) * _SPARSE_STATE_WORK
+        row.sweep(index)
+    exact = light.exact and heavy.exact
+    if not len(light) or not len(heavy):
+        return [], exact
+    room = problem.capacity - light.weights
+    match = torch.searchsorted(heavy.weights, room, right=True) - 1
+    totals = (light.values + heavy.values[match]).masked_fill_(match < 0, -1)
+    best = int(totals.argmax())
+    if int(totals[best]) < max(problem.target, 0):
+        return [], exact
+    halves = [
+        _Problem(
+            [items[index] for index in sorted(indices)],
+            int(row.weights[state]),
+            int(row.values[state]),
+        )
+        for indices, row, state in (
+            (order[:low], light, best),
+            (order[low:], heavy, int(match[best])),
+        )
+    ]
+    return halves, exact
+
+
+def _split_big(
+    problem: _Problem, width: int, work: _Work
+) -> tuple[list[_Problem], bool]:
+    """_split_sparse on lists, for totals that do not fit in an int64."""
+    items, capacity, target = problem
+    halves, rows, exact = (items[::2], items[1::2]), [], True
+    for half in halves:
+        row = [(0, 0)]
+        for weight, value, _, _ in half:
+            moved = [(w + weight, v - value) for w, v in row if w + weight <= capacity]
+            merged, row = sorted(row + moved), [(0, 0)]
+            work.spent += len(merged) * _LIST_STATE_WORK
+            for state in merged:
+                if state[1] < row[-1][1]:
+                    row.append(state)
+            if len(row) > width:
+                row, exact = row[::2], False
+        rows.append(row)
+    pairs = (
+        (state, rows[1][bisect.bisect(rows[1], (capacity - state[0], 1)) - 1])
+        for state in rows[0]
+    )
+    best = min(pairs, key=lambda pair: pair[0][1] + pair[1][1])
+    if -best[0][1] - best[1][1] < target:
+        return [], exact
+    return [_Problem(half, w, -v) for half, (w, v) in zip(halves, best)], exact
+
+
+def _is_subset_sum(items: list[_Item]) -> bool:
+    return items[0][1] * items[-1][0] == items[-1][1] * items[0][0]
+
+
+def _fits_tensors(items: list[_Item]) -> bool:
+    return not max(_total_weight(items), _total_value(items)) >> _TENSOR_BITS
+
+
+def _dense_work(problem: _Problem, work: _Work) -> float:
+    """The price of solving ``problem`` outright, with a cell for every weight."""
+    items = problem.items
+    cells = problem.capacity // math.gcd(*map(_weight_of, items))
+    if _is_subset_sum(items):
+        cells //= _BITS_PER_WORK
+        price = len(items) * (3 * cells + 4 * _LIST_STATE_WORK)
+    elif _fits_tensors(items):
+        price = len(items) * (cells + _DENSE_ROW_WORK)
+    else:
+        return math.inf
+    too_large = cells > _MAX_DENSE_CELLS and work.limit < math.inf
+    return math.inf if too_large else price
+
+
+def _sparse_work(problem: _Problem, width: int) -> int:
+    count = len(problem.items)
+    states = min(width, 2 << count // 2)
+    return count * (_SPARSE_ROW_WORK + states * _SPARSE_STATE_WORK)
+
+
+def _hirschberg(
+    problem: _Problem, width: int | None, work: _Work
+) -> tuple[list[_Item], int | None]:
+    """Hirschberg's split: recover a choice from rows that keep no history.
+
+    The last rows of two halves of the items show how the best choice divides the
+    capacity, and what each half is worth. That leaves two smaller problems with
+    known answers. Rows are dense if ``width`` is None or wherever that is cheaper.
+
+    Returns a feasible choice and, if the first rows lost no state, a bound: the
+    optimum, or anything below the target if that is out of reach.
+    """
+    chosen: list[_Item] = []
+    bound = None
+    stack = [problem]
+    while stack:
+        part = stack.pop()
+        is_root = part is problem
+        if not is_root:
+            reduced = _reduce(part)
+            if reduced is None:
+                raise AssertionError("a half cannot reach the value of its own state")
+            fixed, part, _ = reduced
+            chosen += fixed
+            if not part.items:
+                continue
+        price = _dense_work(part, work)
+        sparse_price = math.inf if width is None else _sparse_work(part, width)
+        if not is_root:
+            allowance = min(price, sparse_price) // 8
+            found, _ = _search_core(part, part.target, allowance, work)
+            if found is not None:
+                chosen += found
+                continue
+        exact = True
+        if width is None or price <= sparse_price:
+            unit = math.gcd(*map(_weight_of, part.items))
+            work.spent += int(min(price, work.limit))
+            halves = []
+            if _is_subset_sum(part.items):
+                chosen += _solve_subset_sum(part)
+            elif len(part.items) * (part.capacity // unit) <= _MAX_TABLE_CELLS:
+                chosen += _solve_table(part, unit)
+            else:
+                halves = _split_dense(part, unit)
+        else:
+            split = _split_sparse if _fits_tensors(part.items) else _split_big
+            halves, exact = split(part, width, work)
+            if not halves and not is_root:
+                # Thinning lost the known choice, so settle for the best in sight.
+                halves, _ = split(part._replace(target=0), width, work)
+        if is_root and exact:
+            bound = _total_value(chosen) + sum(half.target for half in halves)
+        stack += halves
+    return chosen, bound
+
+
+def _optimize(
+    items: list[_Item], capacity: int, work: _Work
+) -> tuple[list[_Item], int]:
+    """Return the best choice that ``work`` pays for, and an upper bound.
+
+    Each round reduces the problem against the best choice so far and then looks
+    for a better one at a higher price: in the core, then in ever wider rows.
+    """
+    best = _greedy(items, capacity)
+    value, upper = _total_value(best), _total_value(items)
+    width, last_price = 0, 0
+    for attempt in itertools.count():
+        reduced = value < upper and _reduce(_Problem(items, capacity, value + 1))
+        if not reduced:
+            return best, value
+        fixed, problem, bound = reduced
+        base = _total_value(fixed)
+        bound = min(bound, upper - base)
+        found: list[_Item] | None = []
+        if not problem.items:
+            bound = 0
+        elif attempt == 0:
+            price = min(_dense_work(problem, work) / 4, _sparse_work(problem, 256))
+            found, done = _search_core(problem, bound, min(price, work.left), work)
+            if done:
+                bound = _total_value(found or [])
+        else:
+            if width:
+                width = int(width * min(8, work.left / (2 * last_price)))
+                price = 8 * last_price
+            else:
+                width = _FIRST_WIDTH
+                price = 4 * _sparse_work(problem, width)
+            dense_price = _dense_work(problem, work)
+            dense = dense_price <= min(price, work.left)
+            if not dense:
+                if attempt == 1:
+                    if price > work.left:
+                        return best, max(value, base + bound)
+                    bound = min(bound, _cardinality_bound(problem))
+                elif 4 * last_price > work.left or (
+                    width > _MAX_WIDTH and work.limit < math.inf
+                ):
+                    return best, max(value, base + bound)
+            if bound >= problem.target:
+                start = work.spent
+                with _disable_current_modes():
+                    found, proved = _hirschberg(problem, None if dense else width, work)
+                last_price = max(1, work.spent - start)
+                bound = bound if proved is None else proved
+        if found is not None and base + _total_value(found) > value:
+            best, value = fixed + found, base + _total_value(found)
+        upper = base + bound
+    raise AssertionError("unreachable")
+
+
+def _solve_tier(
+    groups: list[_Item], capacity: int, lightest: bool, work: _Work
+) -> tuple[list[_Item], int | None]:
+    """Return a choice, and an upper bound on its value unless it is optimal.
+
+    With ``lightest``, equal values are ranked by the room that they leave.
+    """
+    unit = math.gcd(*map(_weight_of, groups))
+    step = math.gcd(*map(_value_of, groups))
+    capacity //= unit
+    scale, toll = (capacity + 1, 1) if lightest else (1, 0)
+    groups = [
+        (w // unit, v // step * scale - w // unit * toll, g, k) for w, v, g, k in groups
+    ]
+    chosen, upper = _optimize(_bundle(groups, capacity), capacity, work)
+    if _total_value(chosen) == upper:
+        return chosen, None
+    return chosen, (upper + capacity * toll) // scale * step
+
+
+def _solve_groups(
+    groups: list[_Item], capacity: int, work: _Work
+) -> tuple[list[int], int]:
+    """Return how many of each group to save, and the gap to the upper bound."""
+    counts, gap = [0] * len(groups), 0
+    tiers = _tiers(groups, capacity)
+    for position, tier in enumerate(tiers, 1):
+        weight = sum(w * k for w, _, _, k in tier)
+        if weight <= capacity:
+            capacity -= weight
+            for _, _, group, count in tier:
+                counts[group] = count
+            continue
+        chosen, upper = _solve_tier(tier, capacity, position < len(tiers), work)
+        for _, _, group, count in chosen:
+            counts[group] += count
+            capacity -= groups[group][0] * count
+        if upper is not None and not gap:
+            # Another choice here could leave room for any of the later tiers.
+            later = sum(v * k for rest in tiers[position:] for _, v, _, k in rest)
+            gap = upper + later - sum(v * counts[g] for _, v, g, _ in tier)
+    return counts, gap
+
+
+def solve_knapsack(
+    memory: Sequence[float],
+    runtime: Sequence[float],
+    max_memory: float,
+    *,
+    work_limit: int | None = DEFAULT_WORK_LIMIT,
+) -> KnapsackSolution:
+    """Choose the items of most total ``runtime`` whose ``memory`` fits ``max_memory``.
+
+    The engine is the 0/1 knapsack DP with a sliding window over its rows and
+    Hirschberg's split to recover the choice (Maczan, arXiv:2608.08740). For n
+    items and capacity W that is O(nW) time and O(n + W) memory at worst. Merging
+    identical items, common divisors and bounds usually leave it little to do.
+
+    Whole numbers are exact at any size, and other weights are read to 12 decimal
+    places. An item of zero or negative value is not saved. Among identical items
+    the lowest indices are saved. The answer depends on the arguments alone.
+
+    ``work_limit`` bounds the search, in units of one DP cell update (in the order
+    of a nanosecond). Past it the answer still fits but may not be optimal: 0 gives
+    the greedy choice. With None the answer is always optimal.
+
+    Raises:
+        ValueError: if the lengths differ, a number is not finite, or a weight,
+            ``max_memory`` or ``work_limit`` is negative.
+    """
+    if len(memory) != len(runtime):
+        raise ValueError(
+            "memory and runtime must have the same length, "
+            f"but got {len(memory)} and {len(runtime)}"
+        )
+    limit = math.inf if work_limit is None else _read_number(work_limit, "work_limit")
+    identical: defaultdict[tuple[float, float], list[int]] = defaultdict(list)
+    for index, pair in enumerate(zip(memory, runtime)):
+        identical[pair].append(index)
+    weights, values = [], []
+    for (weight, value), indices in identical.items():
+        weights.append(_read_number(weight, "memory", indices[0]))
+        values.append(_read_number(value, "runtime", indices[0], signed=True))
+    weights.append(_read_number(max_memory, "max_memory"))
+    *sizes, capacity = _quantize_weights(weights)
+
+    taken: list[tuple[float, list[int]]] = []
+    candidates = []
+    for size, value, indices in zip(sizes, values, identical.values()):
+        if value > 0 and size == 0:
+            taken.append((value, indices))
+        elif value > 0 and size <= capacity:
+            candidates.append((size, value, indices))
+    gains, shift = _quantize_values([item[1] for item in candidates], len(memory))
+    groups = [
+        (size, gain, group, len(indices))
+        for group, ((size, _, indices), gain) in enumerate(zip(candidates, gains))
+    ]
+    counts, gap = _solve_groups(groups, capacity, _Work(limit))
+    taken += [(v, indices[:k]) for (_, v, indices), k in zip(candidates, counts) if k]
+
+    saved = sorted(itertools.chain.from_iterable(indices for _, indices in taken))
+    if float in map(type, values):
+        total = math.fsum(value for value, indices in taken for _ in indices)
+    else:
+        total = float(sum(value * len(indices) for value, indices in taken))
+    if not gap:
+        return KnapsackSolution(total, saved, total, True)
+    upper = total + math.ldexp(gap + (len(saved) if shift else 0), -shift)
+    return KnapsackSolution(total, saved, upper, False)
+
+
+def dp_knapsack_sliding_hirschberg(
+    memory: list[float],
+    runtime: list[float],
+    max_memory: float,
+    *,
+    work_limit: int | None = DEFAULT_WORK_LIMIT,
+) -> tuple[float, list[int], list[int]]:
+    """:func:`solve_knapsack` with the results of ``dp_knapsack``.
+
+    Returns the value, the saved indices ascending and the others descending. Logs
+    a warning with the proven gap if ``work_limit`` cut the search short.
+    """
+    solution = solve_knapsack(memory, runtime, max_memory, work_limit=work_limit)
+    if not solution.proved_optimal:
+        log.warning(
+            "dp_knapsack_sliding_hirschberg reached work_limit=%s. Its choice fits "
+            "the budget and is within %.3g%% of the optimum.",
+            work_limit,
+            100 * (1 - solution.value / solution.upper_bound),
+        )
+    saved = set(solution.saved)
+    recomputed = [i for i in reversed(range(len(memory))) if i not in saved]
+    return solution.value, solution.saved, recomputed
