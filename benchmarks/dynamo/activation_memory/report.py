@@ -1,0 +1,326 @@
+"""Turn the benchmark's CSV files into Markdown tables and a plot.
+
+Every comparison is between measured rows. A target that lacks its rows is left out.
+"""
+
+import argparse
+import importlib.util
+import itertools
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import common
+from common import plot, Row, UsageError
+
+
+class _Targets(NamedTuple):
+    # How far a peak may exceed a higher budget's, or its limit.
+    overshoot: float
+    # How far the lowest peak may exceed hand checkpointing's.
+    over_checkpoint: float
+    checkpoint_arm: str
+    # Geometric mean of peak_aware's peak over stock dp's.
+    against_stock: float
+
+
+_TARGETS = {
+    "aot_eager": _Targets(0.03, 0.0, "checkpoint", 0.70),
+    "inductor": _Targets(0.10, 0.05, "compiled_checkpoint", 0.75),
+}
+_COMPARED_BUDGETS = (0.2, 0.3)
+_KNAPSACK_MODELS = ("llama", "gpt2", "bert", "vit", "resnet")
+_KNAPSACK_TARGET = 0.9
+# Shares of FLOPs this close are equal: they differ by a rotary embedding's matmul.
+_SAME_RECOMPUTE = 1e-3
+
+
+class _Run(NamedTuple):
+    arm: str
+    budget: float
+    limit: int | None
+    peak: int
+    recompute: float
+
+    def __str__(self) -> str:
+        return f"{self.peak / 2**20:.1f} / {100 * self.recompute:.0f}"
+
+
+class _Model(NamedTuple):
+    """The runs of one model on one backend, with its eager runs."""
+
+    name: str
+    runs: list[_Run]
+
+    def by_budget(self, arm: str) -> list[_Run]:
+        runs = (run for run in self.runs if run.arm == arm and run.limit is None)
+        return sorted(runs, key=lambda run: run.budget)
+
+    def at(self, arm: str, budget: float = 1.0) -> _Run | None:
+        return next((run for run in self.by_budget(arm) if run.budget == budget), None)
+
+    def curve(self, solver: str) -> list[_Run]:
+        """A solver's runs by budget, ending in budget 1, which all solvers share."""
+        runs = self.by_budget(solver)
+        return runs and runs + self.by_budget("default")
+
+    def lowest(self, recompute: float = float("inf")) -> _Run | None:
+        """The lowest peak of peak_aware at no more than this recomputation."""
+        runs = [run for run in self.runs if run.arm == "peak_aware"]
+        allowed = (run for run in runs if run.recompute <= recompute + _SAME_RECOMPUTE)
+        return min(allowed, key=lambda run: (run.peak, run.recompute), default=None)
+
+
+def _arm_name(row: Row) -> str:
+    stock_solver = row["solver"] and row["build"] == "stock"
+    return f"stock {row['arm']}" if stock_solver else row["arm"]
+
+
+def _latest_rows(paths: Sequence[Path]) -> list[Row]:
+    """Of several rows for one arm, as after a retry, the last one read counts."""
+    key = ("dev", "name", "batch_size", "variant", "backend", "budget", "peak_limit")
+    latest = {}
+    for path in paths:
+        for row in common.read_rows(path):
+            latest[_arm_name(row), tuple(row[column] for column in key)] = row
+    return list(latest.values())
+
+
+def _models(rows: Sequence[Row], backend: str) -> list[_Model]:
+    runs = defaultdict(list)
+    for row in rows:
+        measured = row["status"] == "ok" and row["recomputed_share"]
+        if measured and row["backend"] in (backend, "eager"):
+            runs[row["name"], row["dev"], row["batch_size"], row["variant"]].append(
+                _Run(
+                    _arm_name(row),
+                    float(row["budget"] or 1),
+                    int(row["peak_limit"]) if row["peak_limit"] else None,
+                    int(row["peak_bytes"]),
+                    float(row["recomputed_share"]),
+                )
+            )
+    names = [name for name, *_ in runs]
+    models = []
+    for (name, device, batch_size, variant), model_runs in runs.items():
+        if names.count(name) > 1:
+            name = f"{name} ({device}, batch {batch_size}, {variant})"
+        if any(run.arm not in ("eager", "checkpoint") for run in model_runs):
+            models.append(_Model(name, model_runs))
+    return models
+
+
+def _verdict(met: bool) -> str:
+    return "met" if met else "**missed**"
+
+
+def _section(
+    title: str, header: Sequence[str], rows: Sequence[Sequence[str]], note: str = ""
+) -> str:
+    if not rows:
+        return ""
+    parts = [f"### {title}", common.markdown_table(header, rows), note]
+    return "\n\n".join(filter(None, parts))
+
+
+def _all_runs(models: Sequence[_Model], targets: _Targets) -> str:
+    settings = {(r.arm, r.budget) for m in models for r in m.runs if r.limit is None}
+    rows = [
+        [arm, f"{budget:g}", *(str(model.at(arm, budget) or "") for model in models)]
+        for arm, budget in sorted(settings, key=lambda s: (s[1] < 1, s))
+    ]
+    header = ["arm", "budget", *(model.name for model in models)]
+    return _section("Peak MiB / recomputed % of forward FLOPs", header, rows)
+
+
+def _monotonic(models: Sequence[_Model], targets: _Targets) -> str:
+    def rise(runs: Sequence[_Run]) -> float:
+        pairs = itertools.combinations(runs, 2)
+        return max(0.0, *(lower.peak / higher.peak - 1 for lower, higher in pairs))
+
+    rows = []
+    for model in models:
+        ours, stock = model.curve("peak_aware"), model.curve("stock dp")
+        if len(ours) > 1:
+            rows.append(
+                [
+                    model.name,
+                    f"{rise(stock):.1%}" if len(stock) > 1 else "",
+                    f"{rise(ours):.1%}",
+                    _verdict(rise(ours) <= targets.overshoot),
+                ]
+            )
+    header = ["model", "stock `dp`", "`peak_aware`", f"at most {targets.overshoot:.0%}"]
+    return _section("Largest rise in peak from lowering the budget", header, rows)
+
+
+def _against_checkpoint(models: Sequence[_Model], targets: _Targets) -> str:
+    # Only the strict target also asks for no more recomputation.
+    strict = targets.over_checkpoint == 0
+    rows = []
+    for model in models:
+        hand, lowest = model.at(targets.checkpoint_arm), model.lowest()
+        if hand and lowest:
+            as_cheap = model.lowest(hand.recompute)
+            judged = as_cheap if strict else lowest
+            ratio = judged.peak / hand.peak if judged else float("inf")
+            rows.append(
+                [
+                    model.name,
+                    *(str(run or "none") for run in (hand, lowest, as_cheap)),
+                    f"{ratio:.2f}" if judged else "",
+                    _verdict(ratio <= 1 + targets.over_checkpoint),
+                ]
+            )
+    header = [
+        "model",
+        "`checkpoint`",
+        "`peak_aware`, lowest",
+        "lowest at no more recompute",
+        "ratio at no more recompute" if strict else "ratio of lowest",
+        f"at most {1 + targets.over_checkpoint:g}",
+    ]
+    return _section("Lowest peak against `checkpoint` on each layer", header, rows)
+
+
+def _limits(models: Sequence[_Model], targets: _Targets) -> str:
+    rows = [
+        [
+            model.name,
+            f"{run.limit / 2**20:.1f}",
+            str(run),
+            f"{run.peak / run.limit - 1:+.1%}",
+            _verdict(run.peak <= run.limit * (1 + targets.overshoot)),
+        ]
+        for model in models
+        for run in model.runs
+        if run.limit
+    ]
+    target = f"at most {targets.overshoot:+.0%}"
+    header = ["model", "limit MiB", "measured", "over the limit", target]
+    return _section("Measured peak against a limit in bytes", header, rows)
+
+
+def _stock_runs(models: Sequence[_Model]) -> Iterator[tuple[_Model, _Run]]:
+    for model, budget in itertools.product(models, _COMPARED_BUDGETS):
+        if stock := model.at("stock dp", budget):
+            yield model, stock
+
+
+def _against_stock(models: Sequence[_Model], targets: _Targets) -> str:
+    rows, ratios = [], []
+    for model, stock in _stock_runs([model for model in models if model.lowest()]):
+        # Budget 1 is peak_aware's too, and stands in if no other run is as cheap.
+        if ours := model.lowest(stock.recompute) or model.at("default"):
+            ratios.append(ours.peak / stock.peak)
+        cells = [str(ours), f"{ratios[-1]:.2f}"] if ours else ["none", ""]
+        rows.append([model.name, f"{stock.budget:g}", str(stock), *cells])
+    note = ""
+    if ratios:
+        mean, complete = statistics.geometric_mean(ratios), len(ratios) == len(rows)
+        note = (
+            f"Geometric mean {mean:.2f} over {len(ratios)} of {len(rows)} pairs (at "
+            f"most {targets.against_stock:.2f}: "
+            f"{_verdict(complete and mean <= targets.against_stock)}); largest ratio "
+            f"{max(ratios):.2f} (at most 1: {_verdict(max(ratios) <= 1)})."
+        )
+    header = ["model", "budget", "stock `dp`", "`peak_aware`", "ratio"]
+    title = "`peak_aware` against stock `dp`, at no more recompute"
+    return _section(title, header, rows, note)
+
+
+def _knapsack(models: Sequence[_Model], targets: _Targets) -> str:
+    rows, ratios = [], []
+    chosen = [model for model in models if model.name.split()[0] in _KNAPSACK_MODELS]
+    for model, stock in _stock_runs(chosen):
+        if ours := model.at(common.KNAPSACK, stock.budget):
+            ratios.append(ours.peak / stock.peak)
+            budget, ratio = f"{stock.budget:g}", f"{ratios[-1]:.2f}"
+            rows.append([model.name, budget, str(stock), str(ours), ratio])
+    if not ratios:
+        return ""
+    mean = statistics.geometric_mean(ratios)
+    note = (
+        f"Geometric mean {mean:.2f} over {len(ratios)} pairs "
+        f"(at most {_KNAPSACK_TARGET}: {_verdict(mean <= _KNAPSACK_TARGET)})."
+    )
+    header = ["model", "budget", "stock `dp`", "ours", "ratio"]
+    title = f"`{common.KNAPSACK}` against stock `dp`, at the same budget"
+    return _section(title, header, rows, note)
+
+
+def _failures(rows: Sequence[Row]) -> str:
+    columns = ("budget", "peak_limit", "status", "detail")
+    failed = [
+        [row["name"], row["backend"], _arm_name(row)]
+        + [row[column].replace("|", "\\|") for column in columns]
+        for row in rows
+        if row["status"] != "ok"
+    ]
+    header = ["model", "backend", "arm", *columns]
+    return _section("Arms that did not pass, left out above", header, failed)
+
+
+_SECTIONS: list[Callable[[Sequence[_Model], _Targets], str]] = [
+    _all_runs,
+    _monotonic,
+    _against_checkpoint,
+    _limits,
+    _against_stock,
+    _knapsack,
+]
+
+
+def tables(rows: Sequence[Row]) -> str:
+    parts = []
+    for backend, targets in _TARGETS.items():
+        if models := _models(rows, backend):
+            parts.append(f"## `{backend}`")
+            parts += [section(models, targets) for section in _SECTIONS]
+    return "\n\n".join(filter(None, [*parts, _failures(rows)]))
+
+
+def _save_plot(rows: Sequence[Row], args: argparse.Namespace) -> None:
+    if importlib.util.find_spec("matplotlib") is None:
+        raise UsageError("--plot needs matplotlib")
+    backend = args.plot_backend
+    models = {model.name: model for model in _models(rows, backend)}
+    if not models:
+        raise UsageError(f"no {backend} rows to plot; see --plot-backend")
+    panels = []
+    for name in args.plot_models or models:
+        if name not in models:
+            raise UsageError(f"no {backend} rows for {name}; found {', '.join(models)}")
+        series = {solver: models[name].curve(solver) for solver in args.plot_solvers}
+        for arm in ("default", _TARGETS[backend].checkpoint_arm):
+            series[arm] = models[name].by_budget(arm)
+        points = {
+            arm: [plot.Point(100 * run.recompute, run.peak) for run in runs]
+            for arm, runs in series.items()
+            if runs
+        }
+        panels.append(plot.Panel(name, plot.RECOMPUTE_LABEL, points))
+    title = f"Peak memory of a training step on {backend}: lower left is better"
+    plot.save_figure(panels, args.plot, title)
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(prog="run.py report", description=__doc__)
+    add = parser.add_argument
+    add("csv", nargs="+", type=Path)
+    add("--plot", help="draw peak against recomputation into this image file")
+    add("--plot-backend", choices=_TARGETS, default="aot_eager")
+    add("--plot-models", nargs="+", help="default: all")
+    add("--plot-solvers", nargs="+", default=["stock dp", "peak_aware"])
+    args = parser.parse_args(argv)
+
+    rows = _latest_rows(args.csv)
+    text = tables(rows)
+    if not text:
+        raise UsageError("the files hold no compiled arm")
+    print(text)
+    if args.plot:
+        _save_plot(rows, args)
+    return 0

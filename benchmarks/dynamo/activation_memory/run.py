@@ -1,0 +1,33 @@
+"""Measure peak memory, recomputation and speed under activation memory budgets.
+
+    python run.py --training --accuracy --backend aot_eager --only llama
+    python run.py finetune
+    python run.py report activation_memory.csv --plot peak.png
+
+Each command has its own --help.
+"""
+
+import sys
+
+import finetune
+import harness
+import report
+from common import UsageError
+
+
+def main(argv: list[str]) -> int:
+    commands = {"finetune": finetune.main, "report": report.main}
+    try:
+        if argv and argv[0] in commands:
+            return commands[argv[0]](argv[1:])
+        return harness.main(argv)
+    except (UsageError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("interrupted; finished rows are kept", file=sys.stderr)
+        return 130
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
