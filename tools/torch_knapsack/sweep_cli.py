@@ -1,0 +1,157 @@
+"""The ``demo`` and ``sweep`` commands. Torch is imported only once one of them runs."""
+
+import argparse
+import functools
+import importlib.util
+from pathlib import Path
+from typing import Any
+
+from .errors import ToolError
+
+
+SOLVERS = ("dp", "dp_knapsack_sliding_hirschberg", "peak_aware")
+_OTHER_SOLVERS = ("greedy", "ilp", "dynamic_memory_budget_dp")
+
+
+def add_commands(subparsers: Any) -> None:
+    about = "measure a model's training step under each solver and several budgets"
+    demo = subparsers.add_parser("demo", help=about, description=about)
+    add = demo.add_argument
+    add("--model", help="a Hugging Face id (default: a built-in Llama-style decoder)")
+    add("--batch-size", type=_positive, help="default: 8, or 1 with --model")
+    add("--seq-len", type=_positive, default=256, help="default: %(default)s")
+    _add_shared_options(demo, "aot_eager", [0, 0.1, 0.3], repeat=1, tolerance=1e-4)
+    demo.set_defaults(run=_demo)
+
+    about = "measure your own training step under each solver and several budgets"
+    sweep = subparsers.add_parser("sweep", help=about, description=about)
+    add = sweep.add_argument
+    add(
+        "step",
+        metavar="MODULE:FUNCTION",
+        help="a function that returns (model, inputs) or (model, inputs, loss_fn)",
+    )
+    add(
+        "--layer-class",
+        nargs="+",
+        default=[],
+        metavar="NAME",
+        help="also measure checkpoint() around every module of these classes",
+    )
+    _add_shared_options(sweep, "inductor", [0, 0.1, 0.3, 0.5], repeat=5, tolerance=1e-2)
+    sweep.set_defaults(run=_sweep)
+
+
+def _add_shared_options(
+    parser: argparse.ArgumentParser,
+    backend: str,
+    budgets: list[float],
+    repeat: int,
+    tolerance: float,
+) -> None:
+    add, default = parser.add_argument, "default: %(default)s"
+    add("--backend", choices=("aot_eager", "inductor"), default=backend, help=default)
+    add(
+        "--solvers",
+        nargs="+",
+        choices=SOLVERS + _OTHER_SOLVERS,
+        default=SOLVERS,
+        metavar="SOLVER",
+        help=f"default: {' '.join(SOLVERS)}",
+    )
+    add("--budgets", nargs="+", type=_fraction, default=budgets, help=default)
+    add("--fit", metavar="BYTES", help="print the fastest setting within, say, 8GiB")
+    add("--output", type=Path, metavar="CSV", help="write the table to this file")
+    add("--plot", type=Path, metavar="IMAGE", help="draw peak against cost here")
+    add(
+        "-n",
+        "--repeat",
+        type=_positive,
+        default=repeat,
+        help=f"steps to time ({default})",
+    )
+    add(
+        "--tolerance",
+        type=_fraction,
+        default=tolerance,
+        help=f"the largest gradient error that passes ({default})",
+    )
+    add("--threads", type=_positive, help="CPU threads (default: PyTorch's choice)")
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text} is not a positive integer")
+    return int(text)
+
+
+def _fraction(text: str) -> float:
+    try:
+        if 0 <= float(text) <= 1:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text} is not a number from 0 to 1")
+
+
+def _require(package: str, purpose: str) -> None:
+    if importlib.util.find_spec(package) is None:
+        raise ToolError(f"{purpose} needs {package}: run `pip install {package}`")
+
+
+def _check_environment(args: argparse.Namespace) -> None:
+    """Fail now on whatever would otherwise fail after minutes of measuring."""
+    for option, path in (("--output", args.output), ("--plot", args.plot)):
+        if path is not None and not path.parent.is_dir():
+            raise ToolError(f"{option}: there is no folder {path.parent}")
+        if path is not None and path.is_dir():
+            raise ToolError(f"{option}: {path} is a folder, not a file")
+    if args.plot is not None:
+        if args.plot.suffix not in (".png", ".svg", ".pdf"):
+            raise ToolError(f"--plot: {args.plot} must end in .png, .svg or .pdf")
+        _require("matplotlib", "--plot")
+    try:
+        from torch.testing._internal.activation_memory_arms import is_patched
+    except ModuleNotFoundError as error:
+        if error.name in ("torch", "torch._functorch", "torch.testing"):
+            raise ToolError("PyTorch is not installed in this environment") from error
+        patched = False
+    else:
+        patched = is_patched()
+    if not patched:
+        raise ToolError("this PyTorch is not patched: run `torch-knapsack apply` first")
+
+
+def _demo(args: argparse.Namespace) -> int:
+    _check_environment(args)
+    from . import demo_models, sweep
+
+    if args.model is None:
+        shape = (args.batch_size or 8, args.seq_len)
+        build = functools.partial(demo_models.decoder_step, *shape)
+        title, preload = "Llama-style decoder", []
+    else:
+        _require("transformers", "--model")
+        shape = (args.batch_size or 1, args.seq_len)
+        build = functools.partial(demo_models.hugging_face_step, args.model, *shape)
+        title, preload = args.model, ["transformers.modeling_utils"]
+    title += f", {shape[0]} x {shape[1]} tokens, training mode"
+    return sweep.run(args, build, title, checkpoint=True, preload=preload)
+
+
+def _sweep(args: argparse.Namespace) -> int:
+    _check_environment(args)
+    from . import sweep, sweep_step
+
+    if args.output is None:
+        args.output = _unused_csv_name()
+    build = functools.partial(sweep_step.load_step, args.step, args.layer_class)
+    return sweep.run(args, build, args.step, checkpoint=bool(args.layer_class))
+
+
+def _unused_csv_name() -> Path:
+    path, number = Path("sweep.csv"), 1
+    while path.exists():
+        number += 1
+        path = Path(f"sweep-{number}.csv")
+    return path
