@@ -1,0 +1,326 @@
+"""
+The "peak_aware" solver: the least recomputation under a limit on the peak.
+
+The problem is NP-hard, so this is a search, judged throughout by ``LivenessModel``:
+
+1. *Thin.* Start with everything saved. Drop buffers, from the widest places of the
+   forward graph to the narrowest, while recomputing them keeps under a target. What
+   is left are checkpoints at narrow points. Bisection finds the lowest target.
+2. *Fill.* The knapsack solver spends the bytes between that peak and the limit.
+   A buffer costs nothing at times after its first use, which a knapsack cannot
+   express, so a greedy pass then adds whatever still fits.
+
+Each pass tries each buffer once, at a cost bounded by the distance between
+checkpoints, and the number of passes is fixed: planning is near linear in the graph.
+Ties go by graph order, so the plan is the same on every run and rank.
+"""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+from typing import TYPE_CHECKING
+
+from torch._functorch._activation_checkpointing.buffer_graph import BufferGraph
+from torch._functorch._activation_checkpointing.graph_info_provider import (
+    GraphInfoProvider,
+)
+from torch._functorch._activation_checkpointing.joint_graph_utils import backward_needs
+from torch._functorch._activation_checkpointing.knapsack import solve_knapsack
+from torch._functorch._activation_checkpointing.liveness import (
+    LivenessModel,
+    predict_peak,
+)
+from torch._functorch._activation_checkpointing.op_flops import is_costly
+from torch._functorch._activation_checkpointing.safe_rewrites import expose_random_masks
+
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+
+    from torch import fx
+    from torch._functorch._activation_checkpointing.saved_bytes_budget import (
+        MemoryBudget,
+    )
+
+
+_BISECTIONS = 7
+_THIN_PASSES = 3
+_FILL_PASSES = 3
+_POLISH_ROUNDS = 24
+_POLISH_CANDIDATES = 32
+
+
+def _op_costs(
+    graph: BufferGraph, estimate_runtime: Callable[[fx.Node], float]
+) -> tuple[list[int], int]:
+    """
+    Return each op's cost, and the cost of the cheapest costly op.
+
+    The estimator prices costly ops. Bytes written break ties, and sum to less than
+    any costly op. Costs are integers, so that undoing a change restores them.
+    """
+    from torch._functorch.partitioners import is_non_builtin_to_include
+
+    runtimes = [
+        estimate_runtime(op.node)
+        if op.in_forward
+        and op.recomputable
+        and (is_costly(op.node) or is_non_builtin_to_include(op.node))
+        else 0
+        for op in graph.ops
+    ]
+    written = [
+        0 if op.inlined else sum(graph.buffers[index].nbytes for index in op.writes)
+        for op in graph.ops
+    ]
+    unit = sum(written) + 1
+    cheapest = min((runtime for runtime in runtimes if runtime > 0), default=1)
+    costs = [
+        round(runtime / cheapest * unit) if runtime > 0 else nbytes
+        for runtime, nbytes in zip(runtimes, written)
+    ]
+    return costs, unit
+
+
+def _forward_widths(graph: BufferGraph) -> list[int]:
+    """For each buffer, the fewest bytes that cross forward at a point that it does."""
+    spans = []
+    change = [0] * (len(graph.ops) + 1)
+    for buffer in graph.buffers:
+        readers = (i for i in buffer.readers if graph.ops[i].in_forward)
+        start, stop = buffer.writer, max(readers, default=buffer.writer)
+        change[start] += buffer.nbytes
+        change[stop] -= buffer.nbytes
+        spans.append((start, stop))
+    crossing = list(itertools.accumulate(change))
+    return [
+        min(crossing[start:stop], default=crossing[start] + buffer.nbytes)
+        for buffer, (start, stop) in zip(graph.buffers, spans)
+    ]
+
+
+class PeakPlanner:
+    """Searches the saved sets of one graph. The result is left in ``model``."""
+
+    def __init__(
+        self, graph: BufferGraph, estimate_runtime: Callable[[fx.Node], float]
+    ) -> None:
+        self.graph = graph
+        costs, self._costly = _op_costs(graph, estimate_runtime)
+        self.model = LivenessModel(
+            graph, costs, (i for i, buf in enumerate(graph.buffers) if buf.saveable)
+        )
+        widths = _forward_widths(graph)
+        # Sizes and other values without storage are free, and always saved.
+        self._widest_first = sorted(
+            (i for i, buf in enumerate(graph.buffers) if buf.saveable and buf.nbytes),
+            key=lambda i: -widths[i],
+        )
+
+    def minimize_peak(self) -> int:
+        """Find the lowest peak that the search can reach, and return it."""
+        model = self.model
+        self._thin(0)
+        start = best = self._saved()
+        low, high = 0, model.peak_bytes()
+        for _ in range(_BISECTIONS):
+            target = (low + high) // 2
+            model.set_saved(start)
+            self._thin(target)
+            peak = model.peak_bytes()
+            if peak < high:
+                high, best = peak, self._saved()
+            if peak > target:
+                low = target
+        model.set_saved(best)
+        self._polish()
+        return model.peak_bytes()
+
+    def fill(self, limit_bytes: int) -> None:
+        """Lower the recomputation of a plan that is within the limit, and keep it so."""
+        self._fill_by_knapsack(limit_bytes)
+        for _ in range(_FILL_PASSES):
+            cost = self.model.recompute_cost
+            self._fill_greedily(limit_bytes, min_gain=self._costly)
+            self._drop_redundant(limit_bytes)
+            if cost - self.model.recompute_cost < self._costly:
+                break
+        self._fill_greedily(limit_bytes, min_gain=self._costly)
+        self._fill_greedily(limit_bytes, min_gain=1)
+
+    def _saved(self) -> list[int]:
+        return [index for index, saved in enumerate(self.model.saved) if saved]
+
+    def _thin(self, target_bytes: int) -> None:
+        """Drop each buffer whose recomputation stays under the target or does no harm."""
+        model = self.model
+        for _ in range(_THIN_PASSES):
+            dropped = False
+            for index in self._widest_first:
+                if not model.saved[index]:
+                    continue
+                if not model.is_needed(index):
+                    continue
+                steps = model.toggle([index])
+                peak = float("inf") if model.violations else model.peak_bytes(steps)
+                if peak > target_bytes:
+                    model.toggle([index])
+                    if peak > model.peak_bytes(steps):
+                        continue
+                    model.toggle([index])
+                dropped = True
+            if not dropped:
+                break
+
+    def _polish(self) -> None:
+        """Lower the peak by saving or dropping the buffers that are alive at it."""
+        model, buffers = self.model, self.graph.buffers
+        for _ in range(_POLISH_ROUNDS):
+            peak = model.peak()
+            alive = [i for i in model.live_at(peak.step) if buffers[i].saveable]
+            alive.sort(key=lambda i: (-buffers[i].nbytes, -i))
+            recomputed = [i for i in alive if not model.saved[i]]
+            kept = [i for i in alive if model.saved[i]]
+            moves = [self._results(buffers[i].writer) for i in recomputed]
+            moves = moves[:_POLISH_CANDIDATES] + [[i] for i in kept[:_POLISH_CANDIDATES]]
+            best = None
+            for move in moves:
+                model.toggle(move)
+                after = model.peak()
+                # An equal peak further on is progress: layers often tie.
+                score = (after.nbytes, -after.step)
+                if not model.violations and score < (peak.nbytes, -peak.step):
+                    if best is None or (*score, model.recompute_cost) < best[0]:
+                        best = (*score, model.recompute_cost), move
+                model.toggle(move)
+            if best is None:
+                return
+            model.toggle(best[1])
+
+    def _results(self, op: int) -> list[int]:
+        """What must be saved, beyond what is, for backward not to run ``op``."""
+        return [
+            index
+            for index in self.graph.ops[op].writes
+            if self.graph.buffers[index].saveable
+            and not self.model.saved[index]
+            and self.model.is_needed(index)
+        ]
+
+    def _offer(self, op: int) -> tuple[int, int, list[int]]:
+        """The bytes that saving an op's results takes, its gain, and the ops spared."""
+        results = self._results(op)
+        spared = self.model.ops_spared_by(results)
+        nbytes = sum(self.graph.buffers[index].nbytes for index in results)
+        return max(nbytes, 1), sum(self.model.op_costs[i] for i in spared), spared
+
+    def _best_offers(self, min_gain: int) -> list[tuple[float, int]]:
+        """Sort keys of the ops worth saving: densest first, then latest in forward."""
+        keys = []
+        for index, op in enumerate(self.graph.ops):
+            if op.in_forward and self._results(index):
+                nbytes, gain, _ = self._offer(index)
+                if gain >= min_gain:
+                    keys.append((-gain / nbytes, -index))
+        return sorted(keys)
+
+    def _try(self, buffers: Sequence[int], limit_bytes: int) -> None:
+        self.model.toggle(buffers)
+        if self.model.peak_bytes() > limit_bytes:
+            self.model.toggle(buffers)
+
+    def _fill_by_knapsack(self, limit_bytes: int) -> None:
+        # Values must add up, so each costly op counts towards one item only.
+        claimed: set[int] = set()
+        items: dict[int, tuple[int, int]] = {}
+        for _, key in self._best_offers(self._costly):
+            nbytes, _, spared = self._offer(-key)
+            costly = [i for i in spared if self.model.op_costs[i] >= self._costly]
+            if claimed.isdisjoint(costly):
+                claimed.update(costly)
+                items[-key] = nbytes, sum(self.model.op_costs[i] for i in costly)
+        if not items:
+            return
+        ops = list(items)
+        memory = [float(nbytes) for nbytes, _ in items.values()]
+        runtimes = [gain / self._costly for _, gain in items.values()]
+        provider = GraphInfoProvider(
+            graph_nodes_in_order=[op.node.name for op in self.graph.ops],
+            graph_edges=[],
+            all_recomputable_banned_nodes=[self.graph.ops[i].node.name for i in ops],
+            recorded_knapsack_input_memories=memory,
+            recorded_knapsack_input_runtimes=runtimes,
+        )
+        chosen = solve_knapsack(
+            provider.get_knapsack_byte_input(1),
+            runtimes,
+            limit_bytes - self.model.peak_bytes(),
+        ).saved
+        for item in provider.prefer_items_freed_first(chosen)[0]:
+            self._try(self._results(ops[item]), limit_bytes)
+
+    def _fill_greedily(self, limit_bytes: int, min_gain: int) -> None:
+        heap = self._best_offers(min_gain)
+        while heap:
+            density, key = heapq.heappop(heap)
+            nbytes, gain, _ = self._offer(-key)
+            if gain < min_gain:
+                continue
+            if -gain / nbytes > density:  # An earlier choice took part of its gain.
+                heapq.heappush(heap, (-gain / nbytes, key))
+            else:
+                self._try(self._results(-key), limit_bytes)
+
+    def _drop_redundant(self, limit_bytes: int) -> None:
+        """Drop the buffers that cheap ops can now rebuild from others that are saved."""
+        model = self.model
+        for index in self._widest_first:
+            if not model.saved[index] or not model.is_needed(index):
+                continue
+            if model.op_costs[self.graph.buffers[index].writer] >= self._costly:
+                continue
+            cost = model.recompute_cost
+            model.toggle([index])
+            if (
+                model.violations
+                or model.recompute_cost - cost >= self._costly
+                or model.peak_bytes() > limit_bytes
+            ):
+                model.toggle([index])
+
+
+def choose_peak_aware_saved_values(
+    budget: MemoryBudget, default_plan: list[fx.Node], limit_bytes: int | None
+) -> list[fx.Node]:
+    """
+    The plan that recomputes least with a predicted peak of at most ``limit_bytes``,
+    and at most the budget's share of the way from the lowest peak to the default's.
+    """
+    joint_graph, node_info, share = budget.joint_graph, budget.node_info, budget.share
+    if share == 1 and limit_bytes is None:
+        return default_plan
+    graph = BufferGraph(joint_graph, node_info)
+    default_peak = predict_peak(graph, default_plan).nbytes
+    if share == 1 and limit_bytes is not None and default_peak <= limit_bytes:
+        return default_plan
+
+    if expose_random_masks(joint_graph, node_info):
+        graph = BufferGraph(joint_graph, node_info)
+    planner = PeakPlanner(graph, budget.estimate_runtime)
+    lowest_peak = min(planner.minimize_peak(), default_peak)
+    target = lowest_peak + int(share * (default_peak - lowest_peak))
+    if limit_bytes is not None:
+        if limit_bytes < lowest_peak:
+            raise RuntimeError(
+                f"activation_memory_peak_limit is {limit_bytes} bytes, but the lowest "
+                f"peak reachable for this graph is {lowest_peak} bytes "
+                f"({lowest_peak / 2**20:.1f} MiB), parameter gradients included. "
+                "Raise the limit or use smaller inputs."
+            )
+        target = min(target, limit_bytes)
+    if target >= default_peak:
+        return default_plan
+    planner.fill(target)
+    kept = [planner.graph.buffers[index].node for index in planner.model.kept()]
+    return backward_needs(node_info, kept).saved
