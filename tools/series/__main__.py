@@ -3,7 +3,6 @@ import sys
 from pathlib import Path
 
 from torch_knapsack.errors import ToolError
-
 from . import checks, tree
 from .project import Project
 

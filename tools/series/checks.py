@@ -9,7 +9,6 @@ from pathlib import Path
 
 from torch_knapsack.git import Git, GitError, scratch_repository
 from torch_knapsack.patchset import touched
-
 from .hunks import misplaced
 from .mbox import commit
 from .project import Project
@@ -72,7 +71,7 @@ def own_tests(project: Project, python: Path) -> Iterator[str]:
     """
     patchset = project.patchset()
     find = "import importlib.util as u; print(u.find_spec('torch').origin)"
-    origin = subprocess.check_output([python, "-I", "-c", find], text=True)
+    origin = subprocess.check_output([python, "-c", find], text=True)
     installed = Path(origin.strip()).parent
     with tempfile.TemporaryDirectory(dir=project.root / "build") as scratch:
         tree = Path(scratch)

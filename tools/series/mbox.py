@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 from torch_knapsack.errors import ToolError
 from torch_knapsack.git import Git, GitError, scratch_repository
-from torch_knapsack.patchset import touched
-
+from torch_knapsack.patchset import read_mail, touched
 from .project import Project
 from .splice import splice
 
@@ -40,7 +39,7 @@ def parse(project: Project, patches: dict[str, bytes]) -> list[Change]:
             except GitError as error:
                 raise ToolError(f"{file_name} does not fit the pin: {error}") from None
             edits = {path: (git.directory / path).read_bytes() for path in paths}
-            changes.append(Change(name, _message(git, patch), edits))
+            changes.append(Change(name, read_mail(patch).message, edits))
     return changes
 
 
@@ -79,7 +78,7 @@ def render(project: Project, changes: list[Change]) -> dict[str, bytes]:
             git.write(own)
             commit(git, project, change.message)
             patch = _format_head(git, project, change.name)
-            if _message(git, patch) != change.message:
+            if read_mail(patch).message != change.message:
                 raise ToolError(
                     f"`git am` would not keep the message of {change.name}: it needs a "
                     "one-line subject, and no line that starts with '---' or 'diff -'"
@@ -113,14 +112,6 @@ def _as_upstream_file(git: Git, project: Project, path: str) -> bytes:
     if (project.base / path).exists():
         raise ToolError(f"{path} would replace upstream's file; use `make edit`")
     return ours
-
-
-def _message(git: Git, patch: bytes) -> str:
-    # -b keeps a tag such as [functorch] in the subject.
-    headers = git("mailinfo", "-b", ".git/message", ".git/diff", stdin=patch)
-    subject = headers.partition("Subject: ")[2].partition("\n")[0]
-    body = (git.directory / ".git/message").read_bytes().decode().strip("\n")
-    return f"{subject}\n\n{body}".rstrip()
 
 
 def _format_head(git: Git, project: Project, name: str) -> bytes:

@@ -5,7 +5,6 @@ from pathlib import Path
 
 from torch_knapsack.git import Git
 from torch_knapsack.patchset import PatchSet
-
 from . import wheels
 from .manifest import Manifest
 

@@ -5,7 +5,6 @@ import shutil
 
 from torch_knapsack.errors import ToolError
 from torch_knapsack.git import Git
-
 from .mbox import Change, commit, parse, render
 from .project import Project
 

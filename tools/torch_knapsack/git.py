@@ -41,13 +41,16 @@ class Git:
             self._env["HOME"] = self._env["XDG_CONFIG_HOME"] = os.devnull
 
     def raw(
-        self, *args: str | Path, stdin: bytes = b"", env: Mapping[str, str] = {}
+        self,
+        *args: str | Path,
+        stdin: bytes = b"",
+        env: Mapping[str, str] | None = None,
     ) -> bytes:
         try:
             result = subprocess.run(
                 ["git", *args],
                 cwd=self.directory,
-                env={**self._env, **env},
+                env={**self._env, **(env or {})},
                 input=stdin,
                 capture_output=True,
             )
@@ -61,7 +64,10 @@ class Git:
         return result.stdout
 
     def __call__(
-        self, *args: str | Path, stdin: bytes = b"", env: Mapping[str, str] = {}
+        self,
+        *args: str | Path,
+        stdin: bytes = b"",
+        env: Mapping[str, str] | None = None,
     ) -> str:
         return self.raw(*args, stdin=stdin, env=env).decode().rstrip("\n")
 
@@ -79,5 +85,5 @@ class Git:
 def scratch_repository() -> Iterator[Git]:
     with tempfile.TemporaryDirectory(prefix="torch-knapsack-") as directory:
         git = Git(Path(directory))
-        git("init", "--quiet")
+        git("init", "--quiet", "--template=")
         yield git

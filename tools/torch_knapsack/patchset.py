@@ -1,5 +1,6 @@
 """Reads a directory of patches: their order, and the releases that they fit."""
 
+import functools
 import hashlib
 import json
 from collections.abc import Callable
@@ -24,18 +25,24 @@ class PatchSet:
             patches = {name: (directory / name).read_bytes() for name in names}
             return cls(upstream["pin"], upstream["releases"], patches)
         except (OSError, ValueError, KeyError, TypeError) as error:
-            raise ToolError(
-                f"cannot read the series in {directory}: {error!s}"
-            ) from None
+            raise ToolError(f"cannot read the series in {directory}: {error}") from None
 
     @property
     def digest(self) -> str:
         """Identifies the series: any change to any patch changes it."""
         return hashlib.sha256(b"\0".join(self.patches.values())).hexdigest()[:16]
 
-    def paths(self) -> list[str]:
-        """Every file that some patch touches."""
-        return sorted({p for data in self.patches.values() for p in touched(data)})
+    def require_release(self, release: str, *, found: str) -> None:
+        if release not in self.releases:
+            raise ToolError(
+                f"PyTorch {found} is not supported. The series applies to "
+                f"{', '.join(self.releases)}"
+            )
+
+    def paths(self, prefix: str = "") -> list[str]:
+        """Every file under ``prefix`` that some patch touches."""
+        paths = {path for data in self.patches.values() for path in touched(data)}
+        return sorted(path for path in paths if path.startswith(prefix))
 
     def patched(
         self, read: Callable[[str], bytes | None], prefix: str = ""
@@ -44,7 +51,7 @@ class PatchSet:
 
         ``read`` gives a file's content before the first, or None if there is none.
         """
-        paths = [path for path in self.paths() if path.startswith(prefix)]
+        paths = self.paths(prefix)
         with scratch_repository() as git:
             git.write({p: data for p in paths if (data := read(p)) is not None})
             for name, data in self.patches.items():
@@ -55,10 +62,32 @@ class PatchSet:
             return {path: (git.directory / path).read_bytes() for path in paths}
 
 
-def touched(patch: bytes) -> list[str]:
+@dataclass(frozen=True)
+class Mail:
+    author: str
+    address: str
+    date: str
+    message: str
+
+
+def read_mail(patch: bytes) -> Mail:
+    """What `git am --keep-non-patch` would put in the patch's commit."""
+    with scratch_repository() as git:
+        lines = git("mailinfo", "-b", "body", "diff", stdin=patch).split("\n")
+        body = (git.directory / "body").read_bytes().decode().strip("\n")
+    headers = dict(line.split(": ", 1) for line in lines if ": " in line)
+    try:
+        message = f"{headers['Subject']}\n\n{body}".rstrip()
+        return Mail(headers["Author"], headers["Email"], headers["Date"], message)
+    except KeyError as error:
+        raise ToolError(f"a patch has no {error} header") from None
+
+
+@functools.cache
+def touched(patch: bytes) -> tuple[str, ...]:
     with scratch_repository() as git:
         rows = git.paths("apply", "--numstat", stdin=patch)
-    return [row.split("\t", 2)[2] for row in rows]
+    return tuple(row.split("\t", 2)[2] for row in rows)
 
 
 def bundled_directory() -> Path:

@@ -1,0 +1,40 @@
+import shutil
+from pathlib import Path
+
+from setuptools import setup
+from setuptools.command.build_py import build_py
+
+
+ROOT = Path(__file__).parent
+
+
+class BuildWithSeries(build_py):
+    """Ships patches/ inside the package. An editable install reads it in place."""
+
+    def run(self) -> None:
+        package = Path(self.build_lib, "torch_knapsack")
+        # build/ outlives a build, and would keep shipping files that are gone.
+        shutil.rmtree(package, ignore_errors=True)
+        super().run()
+        if not self.editable_mode:
+            shutil.copytree(ROOT / "patches", package / "patches")
+
+
+setup(
+    name="torch-knapsack",
+    version="0.1.0",
+    description="A patch set for PyTorch's activation memory planner",
+    license="BSD-3-Clause",
+    python_requires=">=3.10",
+    # Never the torch/ directory: that reaches PyTorch through the series.
+    packages=["torch_knapsack"],
+    package_dir={"torch_knapsack": "tools/torch_knapsack"},
+    # torch is not required, so that pip never replaces the build that is installed.
+    extras_require={
+        "hf": ["transformers"],
+        "plot": ["matplotlib"],
+        "peers": ["ortools", "scipy"],
+    },
+    entry_points={"console_scripts": ["torch-knapsack = torch_knapsack.cli:main"]},
+    cmdclass={"build_py": BuildWithSeries},
+)

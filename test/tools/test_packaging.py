@@ -1,0 +1,92 @@
+# Owner(s): ["module: functorch"]
+
+import os
+import shutil
+import subprocess
+import sys
+import unittest
+import zipfile
+
+from tool_fixtures import commit, ROOT, snapshot, ToolTestCase, write
+
+from torch_knapsack import wheel
+from torch_knapsack.git import Git
+from torch_knapsack.patchset import PatchSet
+
+
+class TestPackaging(ToolTestCase):
+    """The real series, as pip installs it, on a copy of the real torch's files."""
+
+    def setUp(self):
+        super().setUp()
+        self.source = self.tmp / "source"
+        paths = Git(ROOT, as_user=True).paths("ls-files", "-co", "--exclude-standard")
+        present = [path for path in paths if (ROOT / path).is_file()]
+        write(self.source, {path: (ROOT / path).read_bytes() for path in present})
+        self.patchset = PatchSet.load(self.source / "patches")
+        self.target = self.tmp / "target"
+
+        real, self.site = wheel.find_site(), self.tmp / "site"
+        shipped = wheel.shipped_hashes(real)
+        paths = [
+            "torch/__init__.py",
+            "torch/version.py",
+            *self.patchset.paths("torch/"),
+        ]
+        for path in filter(shipped.__contains__, paths):
+            original = real / ".torch-knapsack/originals" / path
+            source = original if original.exists() else real / path
+            write(self.site, {path: source.read_bytes()})
+        for info in real.glob("torch-*.dist-info"):
+            shutil.copytree(info, self.site / info.name)
+
+    def run_python(self, *args, path=()):
+        env = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, path))}
+        result = subprocess.run(
+            [sys.executable, *args], cwd=self.tmp, env=env, capture_output=True
+        )
+        self.assertEqual(result.returncode, 0, result.stderr.decode())
+        return result.stdout.decode()
+
+    def pip(self, command, *args):
+        options = ["--no-deps", "--no-index", "--no-build-isolation"]
+        self.run_python("-m", "pip", command, *options, *args)
+
+    def check_round_trip(self):
+        shutil.rmtree(self.source)
+
+        def tool(command):
+            # -S hides this environment's own packages, the tool among them.
+            script = self.target / "bin/torch-knapsack"
+            return self.run_python("-S", script, command, path=[self.target, self.site])
+
+        stock = snapshot(self.site)
+        tool("apply")
+        self.assertIn(f"applied, series {self.patchset.digest}", tool("status"))
+        solver = self.site / "torch/_functorch/_activation_checkpointing/knapsack.py"
+        self.assertIn("def dp_knapsack(", solver.read_text())
+        self.assertIn("work_limit", solver.read_text())
+        for path in self.patchset.paths("torch/"):
+            compile((self.site / path).read_bytes(), path, "exec")
+        tool("revert")
+        self.assertEqual(snapshot(self.site), stock)
+
+    def test_works_from_a_wheel_that_has_no_torch_package(self):
+        self.pip("wheel", self.source)
+        (built,) = self.tmp.glob("*.whl")
+        with zipfile.ZipFile(built) as archive:
+            tops = {name.partition("/")[0] for name in archive.namelist()}
+        self.assertEqual({t for t in tops if "dist-info" not in t}, {"torch_knapsack"})
+        self.pip("install", "--target", self.target, built)
+        self.check_round_trip()
+
+    def test_works_from_a_git_url(self):
+        git = Git(self.source)
+        git("init")
+        commit(git, "snapshot")
+        self.pip("install", "--target", self.target, f"git+{self.source.as_uri()}")
+        self.check_round_trip()
+
+
+if __name__ == "__main__":
+    unittest.main()
