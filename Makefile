@@ -8,6 +8,7 @@ INSTANCES := $(abspath ../shared/knapsack_instances)
 VENV := build/venv-$(TORCH)
 BIN := $(abspath $(VENV))/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+LINT := PATH="$(BIN):$$PATH" lintrunner --all-files
 SERIES := PYTHONPATH=tools $(PYTHON) -m series
 
 ifneq ($(wildcard $(INSTANCES)),)
@@ -26,13 +27,13 @@ test: $(VENV)/.test patched
 	$(BIN)/pytest -n 2 $(ARGS)
 
 lint: $(VENV)/.lint patched
-	PATH="$(BIN):$$PATH" lintrunner --all-files $(ARGS)
+	$(LINT) $(ARGS)
 
 format: $(VENV)/.lint
-	PATH="$(BIN):$$PATH" lintrunner --all-files --take RUFF,FORMAT --apply-patches
+	$(LINT) --take RUFF,PYFMT,NEWLINE --apply-patches $(ARGS)
 
 typecheck: $(VENV)/.lint patched
-	PATH="$(BIN):$$PATH" lintrunner --all-files --take PYREFLY
+	$(LINT) --take PYREFLY
 
 patched: $(VENV)/.tool
 	$(BIN)/torch-knapsack apply
@@ -67,7 +68,7 @@ $(VENV)/.tool: $(VENV)/.torch setup.py
 	touch $@
 
 $(VENV)/.test: $(VENV)/.tool requirements/test.txt
-	$(PIP) torch==$(TORCH) --requirement requirements/test.txt
+	$(PIP) --editable '.[hf,plot,peers]' --requirement requirements/test.txt
 	touch $@
 
 $(VENV)/.lint: $(VENV)/.test requirements/lint.txt
