@@ -3,8 +3,8 @@ import itertools
 import logging
 import math
 import operator
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import NamedTuple
@@ -15,20 +15,24 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 log = logging.getLogger(__name__)
 
-# Work is counted in updates of one cell of a dense row. These prices choose
-# between methods and enforce work_limit, so no clock can influence the answer.
+# A unit of work is about a nanosecond of one core. These prices choose between
+# methods and enforce work_limit, so that no clock can influence the answer.
 _LIST_STATE_WORK = 400
-_SPARSE_STATE_WORK = 50
-_SPARSE_ROW_WORK = 100_000
+_SPARSE_STATE_WORK = 80
+_SPARSE_ROW_WORK = 200_000
 _DENSE_ROW_WORK = 15_000
+_BOUND_ITEM_WORK = 20_000
+_CELLS_PER_WORK = 2
 _BITS_PER_WORK = 8
-DEFAULT_WORK_LIMIT = 10**10
+DEFAULT_WORK_LIMIT = 15 * 10**9
 
 # These sizes are constants, which keeps memory independent of n * W.
 _MAX_CORE_STATES = 1 << 12
 _MAX_TABLE_CELLS = 1 << 21
 _DENSE_BLOCK_CELLS = 1 << 17
 _FIRST_WIDTH = 1 << 10
+_FIRST_SAMPLE = 24
+_MAX_SAMPLE = 42
 # Only work_limit=None lets a row outgrow these.
 _MAX_WIDTH = 1 << 22
 _MAX_DENSE_CELLS = 1 << 25
@@ -78,20 +82,29 @@ def _total_value(items: Iterable[_Item]) -> int:
     return sum(map(_value_of, items))
 
 
-def _read_number(
-    number: float, name: str, index: int | None = None, *, signed: bool = False
-) -> float:
-    """Validate an input and return it as an int if it is whole, else as a float."""
+def _read_number(number: float) -> float:
+    """Return any real scalar as an int if it is whole, else as a float."""
     if not isinstance(number, float):
         try:
-            number = operator.index(number)
+            return operator.index(number)
         except TypeError:
-            number = float(number)
-    if not (-math.inf < number < math.inf and (signed or number >= 0)):
-        where = name if index is None else f"{name}[{index}]"
-        rule = "finite" if signed else "finite and non-negative"
-        raise ValueError(f"{where} must be {rule}, but got {number}")
-    return float(number) if number % 1 else int(number)
+            pass
+    number = float(number)
+    return int(number) if number.is_integer() else number
+
+
+def _read_numbers(
+    numbers: Sequence[float], where: Callable[[int], str], *, signed: bool = False
+) -> list[float]:
+    """Validate ``numbers``. ``where`` names the argument at a position."""
+    if set(map(type, numbers)) == {int} and min(numbers) >= 0:
+        return list(numbers)
+    numbers = list(map(_read_number, numbers))
+    for position, number in enumerate(numbers):
+        if not (-math.inf < number < math.inf and (signed or number >= 0)):
+            rule = "finite" if signed else "finite and non-negative"
+            raise ValueError(f"{where(position)} must be {rule}, but got {number}")
+    return numbers
 
 
 def _quantize_weights(weights: list[float]) -> list[int]:
@@ -105,16 +118,24 @@ def _quantize_weights(weights: list[float]) -> list[int]:
     ]
 
 
-def _quantize_values(values: list[float], count: int) -> tuple[list[int], int]:
-    """Return integers and the power of two by which they were scaled.
+def _quantize_values(
+    values: list[float], weights: list[int], count: int
+) -> tuple[list[int], float]:
+    """Return integers to stand for positive ``values``, and the worth of 1.
 
     Fractions get as many bits as a sum of ``count`` of them leaves in an int64.
     They are rounded up, so that no item becomes worthless and bounds stay valid.
     """
     if float not in map(type, values):
-        return list(map(int, values)), 0
+        return list(map(int, values)), 1
+    if sum(weights) < 2**48:
+        rates = list(map(operator.truediv, values, weights))
+        if min(rates) > max(rates) * (1 - 2**-50):
+            # Ranking equal fills by their rounding errors would defeat every bound.
+            return weights, max(rates)
     shift = _TENSOR_BITS - count.bit_length() - math.frexp(max(values))[1]
-    return [math.ceil(math.ldexp(value, shift)) or 1 for value in values], shift
+    gains = [math.ceil(math.ldexp(value, shift)) or 1 for value in values]
+    return gains, math.ldexp(1, -shift)
 
 
 def _by_density(items: list[_Item]) -> list[_Item]:
@@ -128,10 +149,9 @@ def _bundle(groups: list[_Item], capacity: int) -> list[_Item]:
     items = []
     for group in _by_density(groups):
         weight, value, index, count = group
-        count = min(count, capacity // weight)
         if count == 1:
-            items.append((weight, value, index, 1))
-        elif count:
+            items.append(group)
+        elif count := min(count, capacity // weight):
             sizes = [1 << bit for bit in range(count.bit_length() - 1)]
             # Largest first, so that a greedy pass takes as many as fit.
             bisect.insort(sizes, count - sum(sizes))
@@ -156,6 +176,8 @@ def _tiers(groups: list[_Item], capacity: int) -> list[list[_Item]]:
         if divisor > below > 0 and not (above // divisor * capacity) >> _TENSOR_BITS:
             tiers.append(groups[start:end])
             start, divisor, above = end, 0, 0
+        elif divisor == 1:
+            break
     return [*tiers, groups[start:]]
 
 
@@ -215,6 +237,32 @@ def _reduce(problem: _Problem) -> tuple[list[_Item], _Problem, int] | None:
             bound = total + room * value // weight
             return fixed, _Problem(items, capacity, target), bound - bound % step
         items = free
+
+
+def _drop_dominated(problem: _Problem) -> _Problem:
+    """Drop each item that does not fit beside all lighter ones worth as much.
+
+    Trading an item for such a one never hurts, so some optimal choice holds an
+    item only together with all of them.
+    """
+    items = problem.items
+    values = sorted(-item[1] for item in items)
+    # A Fenwick tree of the weight seen so far, by falling value.
+    tree = [0] * (len(items) + 1)
+    dropped = set()
+    for index in sorted(range(len(items)), key=lambda i: items[i][0]):
+        weight, value, _, _ = items[index]
+        node = rank = bisect.bisect_right(values, -value)
+        needed = weight
+        while node:
+            needed += tree[node]
+            node &= node - 1
+        if needed > problem.capacity:
+            dropped.add(index)
+        while rank < len(tree):
+            tree[rank] += weight
+            rank += rank & -rank
+    return problem._replace(items=[x for i, x in enumerate(items) if i not in dropped])
 
 
 def _cardinality_bound(problem: _Problem) -> int:
@@ -308,33 +356,42 @@ def _search_core(
     return [items[index] for index in sorted(taken)], not row
 
 
-def _sweep_bits(weights: Iterable[int], capacity: int) -> int:
-    """Return a row with a bit set for every reachable weight."""
-    row, window = 1, (2 << capacity) - 1
-    for weight in weights:
-        row |= (row << weight) & window
-    return row
+def _sweep_bits(
+    items: list[_Item], row: int, capacity: int, unit: int
+) -> Iterator[int]:
+    """Yield each row. With one value per weight, a cell is one bit: reachable."""
+    window = (2 << capacity // unit) - 1
+    for item in items:
+        row |= (row << item[0] // unit) & window
+        yield row
 
 
-def _solve_subset_sum(problem: _Problem) -> list[_Item]:
-    """With one value per weight only the fill matters, so a cell is one bit."""
+def _solve_bits(problem: _Problem, unit: int) -> list[_Item]:
     items = sorted(problem.items)
-    unit = math.gcd(*map(_weight_of, items))
-    weights = [item[0] // unit for item in items]
-    fill = _sweep_bits(weights, problem.capacity // unit).bit_length() - 1
-    chosen, stack = [], [(0, len(items), fill)]
-    while stack:
-        start, end, fill = stack.pop()
-        if fill == sum(weights[start:end]):
-            chosen += items[start:end]
-        elif fill:
-            middle = (start + end) // 2
-            needed = 1 << fill
-            for weight in weights[middle:end]:
-                needed |= needed >> weight
-            share = (_sweep_bits(weights[start:middle], fill) & needed).bit_length() - 1
-            stack += [(start, middle, share), (middle, end, fill - share)]
+    rows = [1, *_sweep_bits(items, 1, problem.capacity, unit)]
+    chosen, fill = [], rows.pop().bit_length() - 1
+    for item, row in zip(reversed(items), reversed(rows)):
+        if not row >> fill & 1:
+            chosen.append(item)
+            fill -= item[0] // unit
     return chosen
+
+
+def _split_bits(problem: _Problem, unit: int) -> list[_Problem]:
+    items = sorted(problem.items)
+    light, heavy = items[: len(items) // 2], items[len(items) // 2 :]
+    (light_row,) = deque(_sweep_bits(light, 1, problem.capacity, unit), 1)
+    (row,) = deque(_sweep_bits(heavy, light_row, problem.capacity, unit), 1)
+    fill = row.bit_length() - 1
+    needed = 1 << fill
+    for item in heavy:
+        needed |= needed >> item[0] // unit
+    share = (light_row & needed).bit_length() - 1
+    weight, value, _, _ = items[0]
+    return [
+        _Problem(half, cells * unit, cells * unit * value // weight)
+        for half, cells in ((light, share), (heavy, fill - share))
+    ]
 
 
 def _sweep_dense(
@@ -436,7 +493,8 @@ class _SparseRow:
             return
         new_weights = new_weights.index_select(0, better)
         # Each new state goes before any old one of its weight, which it dominates.
-        slots = torch.searchsorted(weights, new_weights)
+        slots = rival.index_select(0, better)
+        slots += weights.index_select(0, slots) < new_weights
         slots += torch.arange(len(slots), device="cpu")
         source = weights.new_ones(len(self) + len(slots)).index_fill_(0, slots, 0)
         source = source.cumsum_(0).sub_(1).clamp_min_(0)
@@ -446,9 +504,6 @@ class _SparseRow:
         self._keep(self._rises(self.values.cummax(0).values))
         if len(self) > self.prune_at:
             self._prune()
-
-    def points(self) -> tuple[torch.Tensor, torch.Tensor]:
-        return self.weights, self.values
 
     @staticmethod
     def _rises(keys: torch.Tensor) -> torch.Tensor:
@@ -572,22 +627,22 @@ def _dense_work(problem: _Problem, work: _Work) -> float:
     items = problem.items
     cells = problem.capacity // math.gcd(*map(_weight_of, items))
     if _is_subset_sum(items):
-        cells //= _BITS_PER_WORK
-        price = len(items) * (3 * cells + 4 * _LIST_STATE_WORK)
+        price = len(items) * (cells // _BITS_PER_WORK + _LIST_STATE_WORK)
+        cells //= 64
     elif _fits_tensors(items):
-        price = len(items) * (cells + _DENSE_ROW_WORK)
+        price = len(items) * (cells // _CELLS_PER_WORK + _DENSE_ROW_WORK)
     else:
         return math.inf
     too_large = cells > _MAX_DENSE_CELLS and work.limit < math.inf
     return math.inf if too_large else price
 
 
-def _sparse_work(problem: _Problem, width: int) -> int:
-    count = len(problem.items)
+def _sparse_work(count: int, width: int) -> int:
     states = min(width, 2 << count // 2)
     return count * (_SPARSE_ROW_WORK + states * _SPARSE_STATE_WORK)
 
 
+@_disable_current_modes()
 def _hirschberg(
     problem: _Problem, width: int | None, work: _Work
 ) -> tuple[list[_Item], int | None]:
@@ -615,7 +670,9 @@ def _hirschberg(
             if not part.items:
                 continue
         price = _dense_work(part, work)
-        sparse_price = math.inf if width is None else _sparse_work(part, width)
+        sparse_price = (
+            math.inf if width is None else _sparse_work(len(part.items), width)
+        )
         if not is_root:
             allowance = min(price, sparse_price) // 8
             found, _ = _search_core(part, part.target, allowance, work)
@@ -626,13 +683,13 @@ def _hirschberg(
         if width is None or price <= sparse_price:
             unit = math.gcd(*map(_weight_of, part.items))
             work.spent += int(min(price, work.limit))
-            halves = []
-            if _is_subset_sum(part.items):
-                chosen += _solve_subset_sum(part)
-            elif len(part.items) * (part.capacity // unit) <= _MAX_TABLE_CELLS:
-                chosen += _solve_table(part, unit)
+            bits = _is_subset_sum(part.items)
+            cells = len(part.items) * (part.capacity // unit) // (64 if bits else 1)
+            if cells <= _MAX_TABLE_CELLS:
+                chosen += (_solve_bits if bits else _solve_table)(part, unit)
+                halves = []
             else:
-                halves = _split_dense(part, unit)
+                halves = (_split_bits if bits else _split_dense)(part, unit)
         else:
             split = _split_sparse if _fits_tensors(part.items) else _split_big
             halves, exact = split(part, width, work)
@@ -645,66 +702,130 @@ def _hirschberg(
     return chosen, bound
 
 
+class _Search:
+    """The best choice so far, and the reduced problem of finding a better one."""
+
+    def __init__(self, items: list[_Item], capacity: int) -> None:
+        self.best: list[_Item] = []
+        self.value, self.upper = -1, _total_value(items)
+        self.fixed: list[_Item] = []
+        self.problem = _Problem(items, capacity, 0)
+        self.offer(_greedy(items, capacity))
+
+    @property
+    def open(self) -> bool:
+        return self.value < self.upper
+
+    @property
+    def bound(self) -> int:
+        return self.upper - _total_value(self.fixed)
+
+    def offer(self, found: list[_Item] | None, bound: int | None = None) -> None:
+        """Take note of a choice for ``self.problem``, and of a bound on it."""
+        base = _total_value(self.fixed)
+        if bound is not None:
+            self.upper = max(self.value, min(self.upper, base + bound))
+        if found is not None and base + _total_value(found) > self.value:
+            self.best, self.value = self.fixed + found, base + _total_value(found)
+            self.narrow(self.problem._replace(target=self.value + 1 - base))
+
+    def narrow(self, problem: _Problem) -> None:
+        reduced = _reduce(problem) if self.open else None
+        if reduced is None:
+            self.upper = self.value
+        else:
+            fixed, self.problem, bound = reduced
+            self.fixed += fixed
+            self.offer(None if self.problem.items else [], bound)
+
+
+def _search_sample(problem: _Problem, size: int, work: _Work) -> list[_Item]:
+    """Solve for ``size`` items and leave the rest as the relaxation has them.
+
+    Where many choices come close to the bound, a few items usually suffice to meet
+    it: near the break item for fine steps in weight, and far from it for coarse.
+    """
+    items, capacity, target = problem
+    position = _relax(items, capacity)[0]
+    before = min(position, max(size // 2, size - len(items) + position))
+
+    def offsets(count: int, side: int) -> list[int]:
+        return [k + (side - count) * k**3 // count**3 for k in range(count)]
+
+    sample = {position - 1 - k for k in offsets(before, position)}
+    sample |= {position + k for k in offsets(size - before, len(items) - position)}
+    kept = [items[index] for index in range(position) if index not in sample]
+    reduced = _reduce(
+        _Problem(
+            [items[index] for index in sorted(sample)],
+            capacity - _total_weight(kept),
+            target - _total_value(kept),
+        )
+    )
+    if reduced is None:
+        return []
+    fixed, rest, _ = reduced
+    found = _hirschberg(rest, 2 << size // 2, work)[0] if rest.items else []
+    return kept + fixed + found
+
+
+def _search_rows(search: _Search, work: _Work) -> None:
+    """Run the DP in ever wider sparse rows, until it is exact or dense is cheaper.
+
+    Prices rise geometrically, so the early passes add a fraction to the last one,
+    and each tightens the bounds for the next.
+    """
+    width, size = _FIRST_WIDTH, _FIRST_SAMPLE
+    price = 2 * _sparse_work(len(search.problem.items), width)
+    if price <= min(_dense_work(search.problem, work) * 16, work.left):
+        work.spent += len(search.problem.items) * _BOUND_ITEM_WORK
+        search.offer(None, _cardinality_bound(search.problem))
+        search.narrow(_drop_dominated(search.problem))
+        price = 2 * _sparse_work(len(search.problem.items), width)
+    while search.open:
+        problem = search.problem
+        dense_price = _dense_work(problem, work)
+        dense = dense_price <= min(2 * price, work.left)
+        allowance = min(dense_price, price, work.left) / 2
+        if size < min(len(problem.items), _MAX_SAMPLE) and (
+            size * _SPARSE_ROW_WORK + (4 * _SPARSE_STATE_WORK << size // 2) < allowance
+        ):
+            search.offer(_search_sample(problem, size, work))
+            size += 4
+            continue
+        too_wide = width > _MAX_WIDTH and work.limit < math.inf
+        if not dense and (price > work.left or too_wide):
+            return
+        start = work.spent
+        search.offer(*_hirschberg(problem, None if dense else width, work))
+        price = max(1, work.spent - start)
+        growth = max(2, int(min(8, work.left / price)))
+        width, price = width * growth, price * growth
+
+
 def _optimize(
     items: list[_Item], capacity: int, work: _Work
 ) -> tuple[list[_Item], int]:
-    """Return the best choice that ``work`` pays for, and an upper bound.
-
-    Each round reduces the problem against the best choice so far and then looks
-    for a better one at a higher price: in the core, then in ever wider rows.
-    """
-    best = _greedy(items, capacity)
-    value, upper = _total_value(best), _total_value(items)
-    width, last_price = 0, 0
-    for attempt in itertools.count():
-        reduced = value < upper and _reduce(_Problem(items, capacity, value + 1))
-        if not reduced:
-            return best, value
-        fixed, problem, bound = reduced
-        base = _total_value(fixed)
-        bound = min(bound, upper - base)
-        found: list[_Item] | None = []
-        if not problem.items:
-            bound = 0
-        elif attempt == 0:
-            price = min(_dense_work(problem, work) / 4, _sparse_work(problem, 256))
-            found, done = _search_core(problem, bound, min(price, work.left), work)
-            if done:
-                bound = _total_value(found or [])
-        else:
-            if width:
-                width = int(width * min(8, work.left / (2 * last_price)))
-                price = 8 * last_price
-            else:
-                width = _FIRST_WIDTH
-                price = 4 * _sparse_work(problem, width)
-            dense_price = _dense_work(problem, work)
-            dense = dense_price <= min(price, work.left)
-            if not dense:
-                if attempt == 1:
-                    if price > work.left:
-                        return best, max(value, base + bound)
-                    bound = min(bound, _cardinality_bound(problem))
-                elif 4 * last_price > work.left or (
-                    width > _MAX_WIDTH and work.limit < math.inf
-                ):
-                    return best, max(value, base + bound)
-            if bound >= problem.target:
-                start = work.spent
-                with _disable_current_modes():
-                    found, proved = _hirschberg(problem, None if dense else width, work)
-                last_price = max(1, work.spent - start)
-                bound = bound if proved is None else proved
-        if found is not None and base + _total_value(found) > value:
-            best, value = fixed + found, base + _total_value(found)
-        upper = base + bound
-    raise AssertionError("unreachable")
+    """Return the best choice that ``work`` pays for, and an upper bound."""
+    search = _Search(items, capacity)
+    if search.open:
+        problem = search.problem
+        allowance = min(
+            _dense_work(problem, work) / 3,
+            _sparse_work(len(problem.items), 0) / 2,
+            work.left,
+        )
+        found, finished = _search_core(problem, search.bound, allowance, work)
+        search.offer(found, _total_value(found or []) if finished else None)
+    if search.open:
+        _search_rows(search, work)
+    return search.best, search.upper
 
 
 def _solve_tier(
     groups: list[_Item], capacity: int, lightest: bool, work: _Work
-) -> tuple[list[_Item], int | None]:
-    """Return a choice, and an upper bound on its value unless it is optimal.
+) -> tuple[list[_Item], int]:
+    """Return a choice and how much value it may be missing.
 
     With ``lightest``, equal values are ranked by the room that they leave.
     """
@@ -712,37 +833,36 @@ def _solve_tier(
     step = math.gcd(*map(_value_of, groups))
     capacity //= unit
     scale, toll = (capacity + 1, 1) if lightest else (1, 0)
-    groups = [
-        (w // unit, v // step * scale - w // unit * toll, g, k) for w, v, g, k in groups
-    ]
+    if lightest or unit > 1 or step > 1:
+        groups = [
+            (w // unit, v // step * scale - w // unit * toll, g, k)
+            for w, v, g, k in groups
+            if w // unit <= capacity
+        ]
     chosen, upper = _optimize(_bundle(groups, capacity), capacity, work)
-    if _total_value(chosen) == upper:
-        return chosen, None
-    return chosen, (upper + capacity * toll) // scale * step
+    missing = upper - _total_value(chosen)
+    chosen = [(w * unit, (v + w * toll) // scale * step, g, k) for w, v, g, k in chosen]
+    return chosen, -(-missing // scale) * step
 
 
 def _solve_groups(
     groups: list[_Item], capacity: int, work: _Work
-) -> tuple[list[int], int]:
-    """Return how many of each group to save, and the gap to the upper bound."""
-    counts, gap = [0] * len(groups), 0
+) -> tuple[list[_Item], int]:
+    """Return a choice and how much value it may be missing."""
+    chosen: list[_Item] = []
+    gap = 0
     tiers = _tiers(groups, capacity)
     for position, tier in enumerate(tiers, 1):
-        weight = sum(w * k for w, _, _, k in tier)
-        if weight <= capacity:
-            capacity -= weight
-            for _, _, group, count in tier:
-                counts[group] = count
-            continue
-        chosen, upper = _solve_tier(tier, capacity, position < len(tiers), work)
-        for _, _, group, count in chosen:
-            counts[group] += count
-            capacity -= groups[group][0] * count
-        if upper is not None and not gap:
-            # Another choice here could leave room for any of the later tiers.
-            later = sum(v * k for rest in tiers[position:] for _, v, _, k in rest)
-            gap = upper + later - sum(v * counts[g] for _, v, g, _ in tier)
-    return counts, gap
+        if sum([w * k for w, _, _, k in tier]) <= capacity:
+            found, missing = [(w * k, v * k, g, k) for w, v, g, k in tier], 0
+        else:
+            found, missing = _solve_tier(tier, capacity, position < len(tiers), work)
+        chosen += found
+        capacity -= _total_weight(found)
+        if missing and not gap:
+            # Another choice here could leave room for all of the later tiers.
+            gap = missing + sum(v * k for t in tiers[position:] for _, v, _, k in t)
+    return chosen, gap
 
 
 def solve_knapsack(
@@ -763,9 +883,9 @@ def solve_knapsack(
     places. An item of zero or negative value is not saved. Among identical items
     the lowest indices are saved. The answer depends on the arguments alone.
 
-    ``work_limit`` bounds the search, in units of one DP cell update (in the order
-    of a nanosecond). Past it the answer still fits but may not be optimal: 0 gives
-    the greedy choice. With None the answer is always optimal.
+    ``work_limit`` bounds the search, in counted steps that are each about a
+    nanosecond of one core. Past it the answer still fits but may not be optimal: 0
+    gives the greedy choice. With None the answer is always optimal.
 
     Raises:
         ValueError: if the lengths differ, a number is not finite, or a weight,
@@ -776,41 +896,41 @@ def solve_knapsack(
             "memory and runtime must have the same length, "
             f"but got {len(memory)} and {len(runtime)}"
         )
-    limit = math.inf if work_limit is None else _read_number(work_limit, "work_limit")
+    (budget,) = _read_numbers([max_memory], lambda _: "max_memory")
+    if work_limit is not None and not work_limit >= 0:
+        raise ValueError(f"work_limit must be non-negative, but got {work_limit}")
     identical: defaultdict[tuple[float, float], list[int]] = defaultdict(list)
     for index, pair in enumerate(zip(memory, runtime)):
         identical[pair].append(index)
-    weights, values = [], []
-    for (weight, value), indices in identical.items():
-        weights.append(_read_number(weight, "memory", indices[0]))
-        values.append(_read_number(value, "runtime", indices[0], signed=True))
-    weights.append(_read_number(max_memory, "max_memory"))
-    *sizes, capacity = _quantize_weights(weights)
+    if not identical:
+        return KnapsackSolution(0.0, [], 0.0, True)
+    members = list(identical.values())
+    weights, values = zip(*identical)
+    weights = _read_numbers(weights, lambda g: f"memory[{members[g][0]}]")
+    values = _read_numbers(values, lambda g: f"runtime[{members[g][0]}]", signed=True)
+    *sizes, capacity = _quantize_weights([*weights, budget])
 
-    taken: list[tuple[float, list[int]]] = []
-    candidates = []
-    for size, value, indices in zip(sizes, values, identical.values()):
-        if value > 0 and size == 0:
-            taken.append((value, indices))
-        elif value > 0 and size <= capacity:
-            candidates.append((size, value, indices))
-    gains, shift = _quantize_values([item[1] for item in candidates], len(memory))
-    groups = [
-        (size, gain, group, len(indices))
-        for group, ((size, _, indices), gain) in enumerate(zip(candidates, gains))
-    ]
-    counts, gap = _solve_groups(groups, capacity, _Work(limit))
-    taken += [(v, indices[:k]) for (_, v, indices), k in zip(candidates, counts) if k]
+    useful = [g for g, size in enumerate(sizes) if size <= capacity and values[g] > 0]
+    counts = {g: len(members[g]) for g in useful if not sizes[g]}
+    useful = [g for g in useful if sizes[g]]
+    gains, worth = _quantize_values(
+        [values[g] for g in useful], [sizes[g] for g in useful], len(memory)
+    )
+    groups = [(sizes[g], gain, g, len(members[g])) for g, gain in zip(useful, gains)]
+    work = _Work(math.inf if work_limit is None else work_limit)
+    chosen, gap = _solve_groups(groups, capacity, work)
+    for _, _, group, count in chosen:
+        counts[group] = counts.get(group, 0) + count
 
-    saved = sorted(itertools.chain.from_iterable(indices for _, indices in taken))
+    saved = sorted([index for g, k in counts.items() for index in members[g][:k]])
     if float in map(type, values):
-        total = math.fsum(value for value, indices in taken for _ in indices)
+        total = math.fsum(values[g] for g, k in counts.items() for _ in range(k))
     else:
-        total = float(sum(value * len(indices) for value, indices in taken))
+        total = float(sum(values[g] * k for g, k in counts.items()))
     if not gap:
         return KnapsackSolution(total, saved, total, True)
-    upper = total + math.ldexp(gap + (len(saved) if shift else 0), -shift)
-    return KnapsackSolution(total, saved, upper, False)
+    # The margin covers the rounding of the values and of this sum.
+    return KnapsackSolution(total, saved, (total + gap * worth) * (1 + 1e-12), False)
 
 
 def dp_knapsack_sliding_hirschberg(
