@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 from torch._C._profiler import _EventType
+from torch._prims.rng_prims import graphsafe_run_with_rng_state, run_with_rng_state
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
@@ -164,6 +165,12 @@ class _FlopCount(TorchDispatchMode):
     ) -> Any:
         kwargs = kwargs or {}
         out = func(*args, **kwargs)
+        # A compiled checkpoint() reruns seeded operators, attention among them, inside
+        # a wrapper that restores the generator.
+        if func is run_with_rng_state:
+            _, func, *args = args
+        elif func is graphsafe_run_with_rng_state:
+            func, *args = args
         packet = getattr(func, "overloadpacket", None)
         name = getattr(packet, "__name__", "")
         if name.startswith("_scaled_dot_product_"):
