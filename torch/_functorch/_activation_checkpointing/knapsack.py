@@ -3,8 +3,8 @@ import itertools
 import logging
 import math
 import operator
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import NamedTuple
@@ -30,6 +30,8 @@ DEFAULT_WORK_LIMIT = 15 * 10**9
 _MAX_CORE_STATES = 1 << 12
 _MAX_TABLE_CELLS = 1 << 21
 _DENSE_BLOCK_CELLS = 1 << 17
+_MAX_LATTICE_CELLS = 1 << 17
+_MAX_LATTICE_WORK = 10**7
 _FIRST_WIDTH = 1 << 10
 _FIRST_SAMPLE = 24
 _MAX_SAMPLE = 42
@@ -167,16 +169,16 @@ def _tiers(groups: list[_Item], capacity: int) -> list[list[_Item]]:
     """
     groups = sorted(groups, key=_value_of, reverse=True)
     below = sum(value * count for _, value, _, count in groups)
-    tiers, start, divisor, above = [], 0, 0, 0
-    for end, (_, value, _, count) in enumerate(groups, 1):
-        divisor = math.gcd(divisor, value)
+    tiers, start, unit, step, above = [], 0, 0, 0, 0
+    for end, (weight, value, _, count) in enumerate(groups, 1):
+        unit, step = math.gcd(unit, weight), math.gcd(step, value)
         above += value * count
         below -= value * count
         # _solve_tier multiplies values by the capacity; they should still fit.
-        if divisor > below > 0 and not (above // divisor * capacity) >> _TENSOR_BITS:
+        if step > below > 0 and above // step * (capacity // unit) < 2**_TENSOR_BITS:
             tiers.append(groups[start:end])
-            start, divisor, above = end, 0, 0
-        elif divisor == 1:
+            start, unit, step, above = end, 0, 0, 0
+        elif step == 1:
             break
     return [*tiers, groups[start:]]
 
@@ -356,19 +358,19 @@ def _search_core(
     return [items[index] for index in sorted(taken)], not row
 
 
-def _sweep_bits(
-    items: list[_Item], row: int, capacity: int, unit: int
-) -> Iterator[int]:
-    """Yield each row. With one value per weight, a cell is one bit: reachable."""
+def _sweep_bits(items: list[_Item], row: int, capacity: int, unit: int) -> int:
+    """The sliding window for one value per weight: a bit for each reachable fill."""
     window = (2 << capacity // unit) - 1
     for item in items:
         row |= (row << item[0] // unit) & window
-        yield row
+    return row
 
 
 def _solve_bits(problem: _Problem, unit: int) -> list[_Item]:
     items = sorted(problem.items)
-    rows = [1, *_sweep_bits(items, 1, problem.capacity, unit)]
+    rows = [1]
+    for item in items:
+        rows.append(_sweep_bits([item], rows[-1], problem.capacity, unit))
     chosen, fill = [], rows.pop().bit_length() - 1
     for item, row in zip(reversed(items), reversed(rows)):
         if not row >> fill & 1:
@@ -380,8 +382,8 @@ def _solve_bits(problem: _Problem, unit: int) -> list[_Item]:
 def _split_bits(problem: _Problem, unit: int) -> list[_Problem]:
     items = sorted(problem.items)
     light, heavy = items[: len(items) // 2], items[len(items) // 2 :]
-    (light_row,) = deque(_sweep_bits(light, 1, problem.capacity, unit), 1)
-    (row,) = deque(_sweep_bits(heavy, light_row, problem.capacity, unit), 1)
+    light_row = _sweep_bits(light, 1, problem.capacity, unit)
+    row = _sweep_bits(heavy, light_row, problem.capacity, unit)
     fill = row.bit_length() - 1
     needed = 1 << fill
     for item in heavy:
@@ -392,6 +394,45 @@ def _split_bits(problem: _Problem, unit: int) -> list[_Problem]:
         _Problem(half, cells * unit, cells * unit * value // weight)
         for half, cells in ((light, share), (heavy, fill - share))
     ]
+
+
+def _solve_lattice(
+    problem: _Problem, allowance: float, work: _Work
+) -> list[_Item] | None:
+    """Solve a subset sum in which a few items spoil the common divisor, or give up.
+
+    The matmuls of a transformer share one value per byte, and their sizes a large
+    divisor, but for an odd vocabulary or a second sequence length. The sums of
+    those odd items are listed, and each is completed from a short row of bits.
+    """
+    items, capacity, _ = problem
+    regular, unit, spent = [], 0, len(items) * _LIST_STATE_WORK
+    last_item = {0: items[0]}
+    for item in sorted(items):
+        weight = item[0]
+        if capacity // math.gcd(unit, weight) <= _MAX_LATTICE_CELLS:
+            regular.append(item)
+            unit = math.gcd(unit, weight)
+            spent += capacity // unit // _BITS_PER_WORK
+        else:
+            room = capacity - weight
+            last_item = {w + weight: item for w in last_item if w <= room} | last_item
+            spent += len(last_item) * _LIST_STATE_WORK // 8
+        if spent > allowance:
+            break
+    work.spent += spent
+    if spent > allowance or not regular:
+        return None
+    row = _sweep_bits(regular, 1, capacity, unit)
+    rfind = f"{row:b}"[::-1].rfind
+    fill = max(
+        last_item, key=lambda w: w + unit * rfind("1", 0, (capacity - w) // unit + 1)
+    )
+    chosen = _solve_bits(_Problem(regular, capacity - fill, 0), unit)
+    while fill:
+        chosen.append(last_item[fill])
+        fill -= chosen[-1][0]
+    return chosen
 
 
 def _sweep_dense(
@@ -808,6 +849,13 @@ def _optimize(
 ) -> tuple[list[_Item], int]:
     """Return the best choice that ``work`` pays for, and an upper bound."""
     search = _Search(items, capacity)
+    if search.open and _is_subset_sum(search.problem.items):
+        allowance = min(
+            _dense_work(search.problem, work) * 2, _MAX_LATTICE_WORK, work.left
+        )
+        found = _solve_lattice(search.problem, allowance, work)
+        if found is not None:
+            search.offer(found, _total_value(found))
     if search.open:
         problem = search.problem
         allowance = min(
