@@ -15,7 +15,6 @@ from torch.testing._internal.activation_memory_arms import (
     Settings,
     Step,
 )
-
 from . import sweep_report
 from .errors import ToolError
 
@@ -73,7 +72,7 @@ def run(
 
 def _parse_fit(text: str) -> int:
     try:
-        return parse_bytes(int(text) if text.isdecimal() else text)
+        return parse_bytes(text)
     except ValueError as error:
         raise ToolError(f"--fit: {error}") from error
 

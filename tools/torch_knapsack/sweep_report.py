@@ -8,7 +8,6 @@ from pathlib import Path
 
 from torch.testing._internal import activation_memory_plot as plot
 from torch.testing._internal.activation_memory_arms import Arm, Result
-
 from .errors import ToolError
 
 
@@ -28,7 +27,8 @@ _LEGEND = """\
 saved: activations kept for backward. allowed: what the budget grants a knapsack
 solver; peak_aware budgets the peak instead. peak: most bytes live in the step, with
 gradients, without parameters. recomputed: share of forward FLOPs. skipped: the plan
-needed no solver. gradient error: against budget 1; for eager rows, against eager."""
+needed no solver. gradient error: against budget 1; for eager rows, against eager.
+What cannot be recomputed, such as a dropout mask, is saved at any budget."""
 
 
 def _number(value: float | None, spec: str, unit: int = 1) -> str:
@@ -63,7 +63,7 @@ def table(results: Results) -> str:
         for name, *cells in rows
     ]
     notes = [
-        f"{arm}: saves more than allowed, by {result.saved_bytes - allowed:,} bytes"
+        f"{arm}: saves {result.saved_bytes:,} bytes where {allowed:,} are allowed"
         for arm, result in results.items()
         if (allowed := result.budget_bytes) is not None
         and result.saved_bytes is not None
@@ -91,7 +91,7 @@ def save_plot(results: Results, path: Path, title: str) -> None:
             cost, peak = cost_of(result), result.peak_bytes
             if result.status == "ok" and cost is not None and peak is not None:
                 name = arm.name if arm.peak_limit is None else str(arm)
-                series[name].append(plot.Point(cost, peak))
+                series[name].append(plot.Point(cost, peak, arm.budget))
         return plot.Panel("", label, series)
 
     def percent(result: Result) -> float | None:

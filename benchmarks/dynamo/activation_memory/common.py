@@ -14,7 +14,7 @@ torch.testing._internal.__path__.append(
     str(Path(__file__).resolve().parents[3] / "torch" / "testing" / "_internal")
 )
 
-from torch.testing._internal import (  # noqa: E402
+from torch.testing._internal import (
     activation_memory as measure,
     activation_memory_arms as arms,
     activation_memory_plot as plot,

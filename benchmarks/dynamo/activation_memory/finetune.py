@@ -10,7 +10,7 @@ import functools
 import math
 import sys
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import common
 from common import arms, UsageError
@@ -44,7 +44,8 @@ def _parser() -> argparse.ArgumentParser:
 def _train(args: argparse.Namespace, text: str, arm: arms.Arm) -> _Curve:
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    tokens = AutoTokenizer.from_pretrained(args.model)(text, verbose=False).input_ids
+    tokenizer: Any = AutoTokenizer.from_pretrained(args.model)
+    tokens = tokenizer(text, verbose=False).input_ids
     shape = (args.steps, args.batch_size, args.seq_len)
     if len(tokens) < math.prod(shape):
         raise arms.InvalidStep(

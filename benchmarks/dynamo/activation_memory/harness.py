@@ -117,7 +117,7 @@ def _limit_bytes(text: str) -> int:
     from torch._functorch._activation_checkpointing.peak_limit import parse_bytes
 
     try:
-        return parse_bytes(int(text) if text.isdecimal() else text)
+        return parse_bytes(text)
     except ValueError as error:
         raise UsageError(f"--peak-limits: {error}") from error
 

@@ -279,7 +279,8 @@ def tables(rows: Sequence[Row]) -> str:
         if models := _models(rows, backend):
             parts.append(f"## `{backend}`")
             parts += [section(models, targets) for section in _SECTIONS]
-    return "\n\n".join(filter(None, [*parts, _failures(rows)]))
+    parts.append(_failures(rows))
+    return "\n\n".join(part for part in parts if part)
 
 
 def _save_plot(rows: Sequence[Row], args: argparse.Namespace) -> None:
@@ -297,7 +298,7 @@ def _save_plot(rows: Sequence[Row], args: argparse.Namespace) -> None:
         for arm in ("default", _TARGETS[backend].checkpoint_arm):
             series[arm] = models[name].by_budget(arm)
         points = {
-            arm: [plot.Point(100 * run.recompute, run.peak) for run in runs]
+            arm: [plot.Point(100 * r.recompute, r.peak, r.budget) for r in runs]
             for arm, runs in series.items()
             if runs
         }

@@ -232,8 +232,8 @@ def _failure_from_exception(error: Exception) -> ArmFailed:
     return ArmFailed("failed", f"{detail} ({Path(frame.filename).name}:{frame.lineno})")
 
 
-def _failure_from_exit_code(code: int) -> ArmFailed:
-    if code >= 0:
+def _failure_from_exit_code(code: int | None) -> ArmFailed:
+    if code is None or code >= 0:
         return ArmFailed("failed", f"the process exited with code {code}")
     if -code == signal.SIGKILL:
         return ArmFailed("oom", "killed by SIGKILL, most likely for lack of memory")

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 class Point(NamedTuple):
     cost: float
     peak_bytes: float
+    # Written beside a point of a solver's line.
+    budget: float = 1.0
 
 
 class Panel(NamedTuple):
@@ -49,18 +51,31 @@ def save_figure(panels: Sequence[Panel], path: str, title: str) -> None:
 
     columns = len(panels) if len(panels) <= 3 else min(4, (len(panels) + 1) // 2)
     rows = -(-len(panels) // columns)
-    size = (max(3.8 * columns, 6.4), 3.2 * rows + 1)
+    size = (max(4 * columns, 7.5), 3.2 * rows + 1.3)
     figure = Figure(figsize=size, layout="constrained")
     legend = {}
     for index, panel in enumerate(panels):
         axes = figure.add_subplot(rows, columns, index + 1)
         for name, points in panel.series.items():
-            style = {"label": name, "marker": ".", **_STYLES.get(name, {})}
+            style: dict[str, Any] = {"label": name, "marker": "."}
+            style.update(_STYLES.get(name, {}))
             if len(points) == 1:
                 style.update(linestyle="none", zorder=3)
             costs = [point.cost for point in points]
             peaks = [point.peak_bytes / 2**20 for point in points]
-            (legend[style["label"]],) = axes.plot(costs, peaks, **style)
+            (line,) = axes.plot(costs, peaks, **style)
+            legend[style["label"]] = line
+            for point, position in zip(points, zip(costs, peaks)):
+                if point.budget < 1:
+                    axes.annotate(
+                        f"{point.budget:g}",
+                        position,
+                        xytext=(0, -12 if name == "peak_aware" else 6),
+                        textcoords="offset points",
+                        ha="center",
+                        fontsize=7.5,
+                        color=line.get_color(),
+                    )
         axes.set(title=panel.title, xlabel=panel.cost_label)
         axes.set_ylabel("measured peak, MiB")
         axes.set_ylim(0, 1.08 * axes.dataLim.ymax)
@@ -71,7 +86,9 @@ def save_figure(panels: Sequence[Panel], path: str, title: str) -> None:
         list(legend.values()),
         list(legend),
         loc="outside lower center",
-        ncols=max(columns + 1, 2),
+        ncols=max(columns, 2),
+        title="the number at a point is its budget",
+        title_fontsize="small",
         frameon=False,
     )
     figure.savefig(path, dpi=150)

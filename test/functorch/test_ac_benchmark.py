@@ -1,0 +1,281 @@
+# Owner(s): ["module: functorch"]
+
+import contextlib
+import functools
+import importlib.util
+import io
+import math
+import os
+import signal
+import sys
+import tempfile
+import unittest
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing._internal import activation_memory as measure
+from torch.testing._internal.activation_memory_arms import (
+    ArmFailed,
+    run_isolated,
+    Settings,
+)
+from torch.testing._internal.common_utils import (
+    instantiate_parametrized_tests,
+    IS_WINDOWS,
+    parametrize,
+    run_tests,
+    TestCase,
+)
+from torch.utils.checkpoint import checkpoint
+
+
+ROOT = Path(__file__).resolve().parents[2]
+sys.path.insert(0, str(ROOT / "benchmarks" / "dynamo" / "activation_memory"))
+
+import common
+import finetune
+import models
+import run
+
+
+def needs(package):
+    return unittest.skipIf(importlib.util.find_spec(package) is None, f"no {package}")
+
+
+class TestMeasuring(TestCase):
+    def test_peak_is_the_most_bytes_live_at_once(self):
+        def step():
+            kept = torch.empty(1000, dtype=torch.uint8)
+            torch.empty(5000, dtype=torch.uint8)
+            torch.empty(3000, dtype=torch.uint8)
+            return kept
+
+        self.assertEqual(measure.peak_bytes(step), 6000)
+
+    def test_peak_ignores_the_freeing_of_an_older_block(self):
+        blocks = []
+        measure.peak_bytes(lambda: blocks.append(torch.empty(4000, dtype=torch.uint8)))
+
+        def step():
+            blocks.clear()
+            torch.empty(1000, dtype=torch.uint8)
+
+        self.assertEqual(measure.peak_bytes(step), 1000)
+
+    def test_saved_bytes_counts_each_live_storage_once_and_in_full(self):
+        x = torch.randn(100, requires_grad=True)
+
+        def forward():
+            x.exp()  # Saves its result, but is dropped before backward.
+            hidden = x.sin()
+            return (hidden[:10] * hidden[10:20]).sum()
+
+        self.assertEqual(measure.saved_bytes(forward, [x])[1], 400)
+        self.assertEqual(measure.saved_bytes(forward, [])[1], 800)
+
+    def test_saved_bytes_sees_into_a_compiled_graph(self):
+        x, w = (torch.randn(10, 10, requires_grad=True) for _ in range(2))
+        compiled = torch.compile(lambda: (x @ w @ w).sum(), backend="aot_eager")
+        compiled()
+        self.assertEqual(measure.saved_bytes(compiled, [x, w])[1], 400)
+
+    @parametrize("backend", [None, "aot_eager", "inductor"])
+    def test_recomputed_share_includes_fused_attention(self, backend):
+        x = torch.randn(1, 2, 32, 16, requires_grad=True)
+        linear = nn.Linear(16, 16, bias=False)
+
+        def attend(h):
+            return F.scaled_dot_product_attention(h, h, h)
+
+        eager = measure.eager_flops(lambda: attend(linear(x)).sum())
+        matmul, attention = 2 * 64 * 16 * 16, 4 * 64 * 32 * 16
+        self.assertEqual(eager.forward, matmul + attention)
+
+        def forward():
+            return checkpoint(attend, linear(x), use_reentrant=False)
+
+        if backend is not None:
+            forward = torch.compile(forward, backend=backend)
+        forward().sum().backward()
+        share = measure.recomputed_share(forward().sum(), eager)
+        self.assertEqual(share, attention / (matmul + attention))
+
+    def test_relative_error_takes_one_norm_and_rejects_nan(self):
+        expected = [torch.tensor([3.0]), torch.tensor([4.0, 0.0])]
+        actual = [torch.tensor([3.0]), torch.tensor([4.0, 1.0])]
+        self.assertEqual(measure.relative_error(actual, expected), 0.2)
+        actual[0][0] = math.nan
+        self.assertEqual(measure.relative_error(actual, expected), math.inf)
+        with self.assertRaisesRegex(ValueError, "got 1 tensors, expected 2"):
+            measure.relative_error(actual[:1], expected)
+
+
+class TestIsolation(TestCase):
+    def failure_of(self, work, **settings):
+        with self.assertRaises(ArmFailed) as caught:
+            run_isolated(work, Settings(**settings))
+        return caught.exception
+
+    def test_each_arm_has_its_own_process_and_cache(self):
+        cache = functools.partial(os.getenv, "TORCHINDUCTOR_CACHE_DIR")
+        for work in (os.getpid, cache):
+            seen = {work(), *(run_isolated(work, Settings()) for _ in range(2))}
+            self.assertEqual(len(seen), 3)
+
+    def test_a_failed_allocation_is_out_of_memory(self):
+        work = functools.partial(torch.empty, 2**60, dtype=torch.uint8)
+        self.assertEqual(self.failure_of(work).status, "oom")
+
+    def test_an_exception_is_reported_with_its_message(self):
+        failure = self.failure_of(functools.partial(int, "x"))
+        self.assertEqual(failure.status, "failed")
+        self.assertIn("ValueError: invalid literal", failure.detail)
+
+    @unittest.skipIf(IS_WINDOWS, "needs POSIX signals")
+    def test_a_killed_or_hung_arm_is_reported(self):
+        die = functools.partial(signal.raise_signal, signal.SIGKILL)
+        self.assertEqual(self.failure_of(die).status, "oom")
+        self.assertEqual(self.failure_of(signal.pause, timeout_s=0.1).status, "timeout")
+
+
+class TestHarness(TestCase):
+    def setUp(self):
+        super().setUp()
+        folder = tempfile.TemporaryDirectory()
+        self.addCleanup(folder.cleanup)
+        self.csv = Path(folder.name) / "results.csv"
+
+    def main(self, *argv):
+        output = io.StringIO()
+        with contextlib.redirect_stdout(output), contextlib.redirect_stderr(output):
+            code = run.main([str(arg) for arg in argv])
+        return code, output.getvalue()
+
+    def measure_unet(self, flags):
+        tiny = "-d cpu -t 1 --backend aot_eager --only unet --layers 2 --batch-size 1"
+        return self.main(*tiny.split(), *flags.split(), "--output", self.csv)
+
+    def test_a_run_records_every_arm_and_resumes(self):
+        flags = (
+            "--training --performance --accuracy -n 1 --dropout 0.1 --peak-limits 1 "
+            f"--baselines eager checkpoint --solvers {common.KNAPSACK} --budgets 0.3"
+        )
+        code, _ = self.measure_unet(flags)
+        eager, hand, ours, limited = common.read_rows(self.csv)
+
+        self.assertEqual(code, 1)
+        self.assertEqual(limited["status"], "failed")
+        self.assertIn("activation_memory_peak_limit", limited["detail"])
+        self.assertEqual(float(eager["recomputed_share"]), 0)
+        self.assertGreater(float(hand["recomputed_share"]), 0.9)
+        self.assertGreater(float(hand["compression_ratio"]), 1)
+        self.assertGreater(float(ours["solve_ms"]), 0)
+        self.assertGreater(float(ours["speedup"]), 0)
+        self.assertLessEqual(int(ours["saved_bytes"]), int(ours["budget_bytes"]))
+        self.assertLess(float(ours["gradient_error"]), 1e-5)
+
+        before = self.csv.read_bytes()
+        _, output = self.measure_unet(flags)
+        self.assertEqual(output.count(f"(from {self.csv})"), 4)
+        self.assertEqual(self.csv.read_bytes(), before)
+
+    def test_columns_start_as_in_the_other_benchmarks(self):
+        self.assertEqual(
+            ",".join(common.COLUMNS[:9]),
+            "dev,name,batch_size,speedup,abs_latency,compilation_latency,"
+            "compression_ratio,eager_peak_mem,dynamo_peak_mem",
+        )
+
+    def test_a_row_cut_short_spoils_no_other(self):
+        common.append_row(self.csv, {"name": "first"})
+        with self.csv.open("a") as file:
+            file.write("cpu,second,8")
+        common.append_row(self.csv, {"name": "third"})
+        names = [row["name"] for row in common.read_rows(self.csv)]
+        self.assertEqual(names, ["first", "third"])
+
+    @parametrize(
+        "flags, message",
+        [
+            ("--solvers DP", "no solver 'DP'; it has dp,"),
+            ("-k llama", "-k matches none of unet"),
+            ("--peak-limits lots", "--peak-limits"),
+            ("--stock-python missing", "missing is not an executable"),
+            ("", "does not have this benchmark's columns"),
+        ],
+        name_fn=lambda flags, _: flags.strip("-").replace("-", "_").split(" ")[0],
+    )
+    def test_bad_input_is_named_and_changes_nothing(self, flags, message):
+        self.csv.write_text("a,b\n1,2\n")
+        code, output = self.measure_unet(flags)
+        self.assertEqual(code, 2)
+        self.assertIn(message, output)
+        self.assertEqual(self.csv.read_text(), "a,b\n1,2\n")
+
+    def write_results(self):
+        for arm, build, budget, limit_mib, peak_mib, share in [
+            ("default", "patched", 1, None, 100, 0),
+            ("checkpoint", "patched", None, None, 30, 0.8),
+            ("dp", "stock", 0.2, None, 80, 0.6),
+            ("dp", "stock", 0.3, None, 64, 0.5),
+            ("dp", "patched", 0.2, None, 1, 0.6),
+            (common.KNAPSACK, "patched", 0.2, None, 40, 0.6),
+            (common.KNAPSACK, "patched", 0.3, None, 128, 0.5),
+            ("peak_aware", "patched", 0, None, 25, 0.9),
+            ("peak_aware", "patched", 0.1, None, 42, 0.7),
+            ("peak_aware", "patched", 0.2, None, 40, 0.6),
+            ("peak_aware", "patched", 1, 47, 48, 0.4),
+        ]:
+            row = {"name": "llama", "status": "ok", "arm": arm, "build": build}
+            row["backend"] = "eager" if arm == "checkpoint" else "aot_eager"
+            row["solver"] = None if arm in ("default", "checkpoint") else arm
+            row["peak_limit"] = limit_mib and limit_mib * 2**20
+            row.update(budget=budget, peak_bytes=peak_mib * 2**20)
+            common.append_row(self.csv, {**row, "recomputed_share": share})
+
+    def test_report_judges_each_target(self):
+        self.write_results()
+        _, output = self.main("report", self.csv)
+        starts = ("| llama", "Geometric")
+        self.assertExpectedInline(
+            "\n".join(line for line in output.splitlines() if line.startswith(starts)),
+            """\
+| llama | 25.0% | 5.0% | **missed** |
+| llama | 30.0 / 80 | 25.0 / 90 | 40.0 / 60 | 1.33 | **missed** |
+| llama | 47.0 | 48.0 / 40 | +2.1% | met |
+| llama | 0.2 | 80.0 / 60 | 40.0 / 60 | 0.50 |
+| llama | 0.3 | 64.0 / 50 | 48.0 / 40 | 0.75 |
+Geometric mean 0.61 over 2 of 2 pairs (at most 0.70: met); largest ratio 0.75 (at most 1: met).
+| llama | 0.2 | 80.0 / 60 | 40.0 / 60 | 0.50 |
+| llama | 0.3 | 64.0 / 50 | 128.0 / 50 | 2.00 |
+Geometric mean 1.00 over 2 pairs (at most 0.9: **missed**).""",  # noqa: B950
+        )
+
+    @needs("matplotlib")
+    def test_plot_shows_stock_hand_checkpointing_and_ours(self):
+        self.write_results()
+        image = self.csv.with_suffix(".svg")
+        self.main("report", self.csv, "--plot", image)
+        for label in ("stock dp", "checkpoint() on each layer", "peak_aware"):
+            self.assertIn(label, image.read_text())
+
+    def test_loss_curves_differ_by_their_worst_step(self):
+        self.assertEqual(finetune.largest_gap([4, 3, 1], [4, 2, 1]), 0.5)
+        self.assertEqual(finetune.largest_gap([4, math.nan], [4, 2]), math.inf)
+
+    @needs("transformers")
+    @parametrize("name", [name for name in models.MODELS if name != "llama32"])
+    def test_model_is_one_graph_and_has_its_layers(self, name):
+        model, inputs, classes = models.build(name, batch_size=1, dropout=0.1, layers=1)
+        loss = torch.compile(model, backend="eager", fullgraph=True)(*inputs)
+        self.assertTrue(loss.isfinite() and loss.requires_grad)
+        self.assertTrue(any(isinstance(m, classes) for m in model.modules()))
+
+
+instantiate_parametrized_tests(TestMeasuring)
+instantiate_parametrized_tests(TestHarness)
+
+if __name__ == "__main__":
+    run_tests()
