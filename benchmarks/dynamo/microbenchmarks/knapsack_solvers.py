@@ -16,6 +16,7 @@ import importlib.util
 import json
 import math
 import multiprocessing
+import os
 import random
 import resource
 import runpy
@@ -239,6 +240,8 @@ def memory_bytes(field: str) -> int:
 def measure(
     solver: Solver, case: Case, args: argparse.Namespace, pipe: Connection
 ) -> None:
+    # HiGHS prints debugging lines, which would land in the table.
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     solver(Case("warm-up", [3, 4, 5], [4, 5, 7], 8))()
     solve = solver(case)
     cap = memory_bytes("VmSize") + int(args.memory_cap * 1e9)

@@ -1,5 +1,4 @@
 import bisect
-import itertools
 import logging
 import math
 import operator
@@ -43,7 +42,9 @@ _WEIGHT_SCALE = 10**12
 _TENSOR_BITS = 62
 
 # (weight, value, group, count): the totals of `count` identical items that are
-# saved or recomputed together. Lists of them run by falling value per weight.
+# saved or recomputed together. Before _bundle it describes a whole group, by the
+# weight and value of one member. A NamedTuple would take longer to build than
+# most items take to settle.
 _Item = tuple[int, int, int, int]
 _weight_of = operator.itemgetter(0)
 _value_of = operator.itemgetter(1)
@@ -59,7 +60,11 @@ class KnapsackSolution(NamedTuple):
 
 
 class _Problem(NamedTuple):
-    """Choose the best of ``items`` within ``capacity``, if it is worth ``target``."""
+    """Choose the best of ``items`` within ``capacity``, if it is worth ``target``.
+
+    Items run by falling value per weight. The sweeps and splits take a problem as
+    _reduce leaves it: each item fits, but not all of them together.
+    """
 
     items: list[_Item]
     capacity: int
@@ -69,7 +74,7 @@ class _Problem(NamedTuple):
 @dataclass
 class _Work:
     limit: float
-    spent: int = 0
+    spent: float = 0
 
     @property
     def left(self) -> float:
@@ -148,7 +153,7 @@ def _by_density(items: list[_Item]) -> list[_Item]:
 
 def _bundle(groups: list[_Item], capacity: int) -> list[_Item]:
     """Replace each run of k identical items by log k that add up to any count."""
-    items = []
+    items: list[_Item] = []
     for group in _by_density(groups):
         weight, value, index, count = group
         if count == 1:
@@ -169,7 +174,8 @@ def _tiers(groups: list[_Item], capacity: int) -> list[list[_Item]]:
     """
     groups = sorted(groups, key=_value_of, reverse=True)
     below = sum(value * count for _, value, _, count in groups)
-    tiers, start, unit, step, above = [], 0, 0, 0, 0
+    tiers: list[list[_Item]] = []
+    start = unit = step = above = 0
     for end, (weight, value, _, count) in enumerate(groups, 1):
         unit, step = math.gcd(unit, weight), math.gcd(step, value)
         above += value * count
@@ -334,7 +340,8 @@ def _search_core(
         # The next items outwards are the best rates for adding and for shedding.
         add_weight, add_value = items[high][:2] if high < len(items) else (1, 0)
         shed_weight, shed_value = items[low][:2] if low >= 0 else (0, 1)
-        row, least = [], total + 1
+        row.clear()
+        least = total + 1
         for state in merged:
             over, short, _ = state
             if short >= least:
@@ -349,7 +356,7 @@ def _search_core(
             if (wanted - short) * add_weight >= over * add_value:
                 row.append(state)
     else:
-        row = []
+        row.clear()
     work.spent += spent
     if best is None:
         return None, not row
@@ -367,11 +374,13 @@ def _sweep_bits(items: list[_Item], row: int, capacity: int, unit: int) -> int:
 
 
 def _solve_bits(problem: _Problem, unit: int) -> list[_Item]:
+    """Keep every row of a small problem: that is cheaper than splitting it."""
     items = sorted(problem.items)
     rows = [1]
     for item in items:
         rows.append(_sweep_bits([item], rows[-1], problem.capacity, unit))
-    chosen, fill = [], rows.pop().bit_length() - 1
+    chosen: list[_Item] = []
+    fill = rows.pop().bit_length() - 1
     for item, row in zip(reversed(items), reversed(rows)):
         if not row >> fill & 1:
             chosen.append(item)
@@ -385,6 +394,7 @@ def _split_bits(problem: _Problem, unit: int) -> list[_Problem]:
     light_row = _sweep_bits(light, 1, problem.capacity, unit)
     row = _sweep_bits(heavy, light_row, problem.capacity, unit)
     fill = row.bit_length() - 1
+    # The fills of the light half that the heavy half can complete.
     needed = 1 << fill
     for item in heavy:
         needed |= needed >> item[0] // unit
@@ -406,7 +416,8 @@ def _solve_lattice(
     those odd items are listed, and each is completed from a short row of bits.
     """
     items, capacity, _ = problem
-    regular, unit, spent = [], 0, len(items) * _LIST_STATE_WORK
+    regular: list[_Item] = []
+    unit, spent = 0, len(items) * _LIST_STATE_WORK
     last_item = {0: items[0]}
     for item in sorted(items):
         weight = item[0]
@@ -473,11 +484,12 @@ def _sweep_dense(
 
 
 def _solve_table(problem: _Problem, unit: int) -> list[_Item]:
-    """Keep every row of a small problem: that is cheaper than splitting it."""
+    """_solve_bits for items of any value."""
     rows: list[torch.Tensor] = []
     last = _sweep_dense(problem.items, problem, unit, rows)
     cell = problem.capacity // unit
-    chosen, value = [], last[cell].item()
+    chosen: list[_Item] = []
+    value = last[cell].item()
     for item, row in zip(reversed(problem.items), reversed(rows)):
         if row[cell].item() != value:
             chosen.append(item)
@@ -632,7 +644,9 @@ def _split_big(
 ) -> tuple[list[_Problem], bool]:
     """_split_sparse on lists, for totals that do not fit in an int64."""
     items, capacity, target = problem
-    halves, rows, exact = (items[::2], items[1::2]), [], True
+    halves, exact = (items[::2], items[1::2]), True
+    # A state is (weight, -value), so that sorting puts it after its dominators.
+    rows: list[list[tuple[int, int]]] = []
     for half in halves:
         row = [(0, 0)]
         for weight, value, _, _ in half:
@@ -667,15 +681,12 @@ def _dense_work(problem: _Problem, work: _Work) -> float:
     """The price of solving ``problem`` outright, with a cell for every weight."""
     items = problem.items
     cells = problem.capacity // math.gcd(*map(_weight_of, items))
-    if _is_subset_sum(items):
-        price = len(items) * (cells // _BITS_PER_WORK + _LIST_STATE_WORK)
-        cells //= 64
-    elif _fits_tensors(items):
-        price = len(items) * (cells // _CELLS_PER_WORK + _DENSE_ROW_WORK)
-    else:
-        return math.inf
-    too_large = cells > _MAX_DENSE_CELLS and work.limit < math.inf
-    return math.inf if too_large else price
+    most = _MAX_DENSE_CELLS if work.limit < math.inf else 2**_TENSOR_BITS
+    if _is_subset_sum(items) and cells // 64 <= most:
+        return len(items) * (cells // _BITS_PER_WORK + _LIST_STATE_WORK)
+    if _fits_tensors(items) and cells <= most:
+        return len(items) * (cells // _CELLS_PER_WORK + _DENSE_ROW_WORK)
+    return math.inf
 
 
 def _sparse_work(count: int, width: int) -> int:
@@ -711,24 +722,22 @@ def _hirschberg(
             if not part.items:
                 continue
         price = _dense_work(part, work)
-        sparse_price = (
-            math.inf if width is None else _sparse_work(len(part.items), width)
-        )
+        sparse_price = _sparse_work(len(part.items), width) if width else math.inf
         if not is_root:
-            allowance = min(price, sparse_price) // 8
+            allowance = min(price, sparse_price) / 8
             found, _ = _search_core(part, part.target, allowance, work)
             if found is not None:
                 chosen += found
                 continue
+        halves: list[_Problem] = []
         exact = True
         if width is None or price <= sparse_price:
             unit = math.gcd(*map(_weight_of, part.items))
-            work.spent += int(min(price, work.limit))
+            work.spent += price
             bits = _is_subset_sum(part.items)
             cells = len(part.items) * (part.capacity // unit) // (64 if bits else 1)
             if cells <= _MAX_TABLE_CELLS:
                 chosen += (_solve_bits if bits else _solve_table)(part, unit)
-                halves = []
             else:
                 halves = (_split_bits if bits else _split_dense)(part, unit)
         else:
@@ -771,6 +780,7 @@ class _Search:
             self.narrow(self.problem._replace(target=self.value + 1 - base))
 
     def narrow(self, problem: _Problem) -> None:
+        """Go on with ``problem``, which holds an optimum unless ``best`` is one."""
         reduced = _reduce(problem) if self.open else None
         if reduced is None:
             self.upper = self.value
@@ -847,7 +857,10 @@ def _search_rows(search: _Search, work: _Work) -> None:
 def _optimize(
     items: list[_Item], capacity: int, work: _Work
 ) -> tuple[list[_Item], int]:
-    """Return the best choice that ``work`` pays for, and an upper bound."""
+    """Return the best choice that ``work`` pays for, and an upper bound.
+
+    Each shortcut may spend about as much as the method that it would spare us.
+    """
     search = _Search(items, capacity)
     if search.open and _is_subset_sum(search.problem.items):
         allowance = min(
