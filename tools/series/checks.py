@@ -1,6 +1,7 @@
 """What must hold of patches/. Each check yields the problems that it finds."""
 
 import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -18,6 +19,8 @@ from .tree import regenerate
 # Upstream's limits on a stack and on a pull request.
 MAX_PATCHES = 9
 MAX_CHANGED_LINES = 2000
+
+_TEST_FILE = re.compile(r"(/test_\w+|_test)\.py$")
 
 
 def current(project: Project) -> Iterator[str]:
@@ -83,7 +86,7 @@ def own_tests(project: Project, python: Path) -> Iterator[str]:
         (tree / "pytest.ini").touch()
         for name, patch in patchset.patches.items():
             Git(tree)("apply", stdin=patch)  # replaces files, so links are not written
-            tests = [p for p in touched(patch) if Path(p).match("test_*.py")]
+            tests = list(filter(_TEST_FILE.search, touched(patch)))
             print(f"{name}: {' '.join(tests) or 'has no tests'}", flush=True)
             env = dict(os.environ, PYTHONPATH=scratch)
             command = [python, "-m", "pytest", "-q", "-n", "2", *tests]
