@@ -196,6 +196,10 @@ dp at 0.5: wrong
 dp at 0: no memory""",
         )
 
+    def test_table_says_when_graph_breaks_split_the_budget(self):
+        table = sweep_report.table({Arm("inductor"): measured(1, 1, graphs=3)})
+        self.assertIn("The step compiles as 3 graphs", table)
+
     def test_fit_picks_the_fastest_correct_config_within_the_limit(self):
         self.assertExpectedInline(
             sweep_report.config_that_fits(self.results, 50 * 2**20),

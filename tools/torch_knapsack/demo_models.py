@@ -1,6 +1,6 @@
 """The demo's training steps: a built-in decoder, or a Hugging Face text model."""
 
-import operator
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -98,16 +98,23 @@ def hugging_face_step(model_id: str, batch_size: int, seq_len: int) -> Step:
         raise InvalidStep(f"--seq-len: {model_id} takes at most {positions} tokens")
     model.config.use_cache = False
     vocabulary = config.get_text_config().vocab_size
-    inputs = {
-        name: torch.randint(vocabulary, (batch_size, seq_len))
-        for name in ("input_ids", "labels")
-    }
-    # A transformer's layers are the modules of its outermost lists.
-    layers = sorted(_layer_classes(model))
-    return Step(model.train(), (), inputs, operator.attrgetter("loss"), layers)
+    tokens, targets = (torch.randint(vocabulary, (batch_size, seq_len)) for _ in "xy")
+    inputs = {"input_ids": tokens}
+    if loader is transformers.AutoModelForSeq2SeqLM:
+        inputs["decoder_input_ids"] = targets.roll(1, dims=1)
+
+    # A buffer, so that it does not count as a saved activation.
+    model.register_buffer("demo_targets", targets.flatten(), persistent=False)
+
+    # The models' own loss can log a warning, which would split the graph in two.
+    def loss_fn(output: Any) -> Tensor:
+        return F.cross_entropy(output.logits.flatten(0, 1), model.demo_targets)
+
+    return Step(model.train(), (), inputs, loss_fn, sorted(_layer_classes(model)))
 
 
 def _layer_classes(module: nn.Module) -> set[str]:
+    """A transformer's layers are the members of its outermost lists."""
     if isinstance(module, nn.ModuleList):
         return {type(layer).__name__ for layer in module}
     return {name for child in module.children() for name in _layer_classes(child)}

@@ -18,7 +18,7 @@ def add_commands(subparsers: Any) -> None:
     demo = subparsers.add_parser("demo", help=about, description=about)
     add = demo.add_argument
     add("--model", help="a Hugging Face id (default: a built-in Llama-style decoder)")
-    add("--batch-size", type=_positive, help="default: 8, or 1 with --model")
+    add("--batch-size", type=_positive, help="default: 8, or 4 with --model")
     add("--seq-len", type=_positive, default=256, help="default: %(default)s")
     _add_shared_options(demo, "aot_eager", [0, 0.1, 0.3], repeat=1, tolerance=1e-4)
     demo.set_defaults(run=_demo)
@@ -132,7 +132,7 @@ def _demo(args: argparse.Namespace) -> int:
         title, preload = "Llama-style decoder", []
     else:
         _require("transformers", "--model")
-        shape = (args.batch_size or 1, args.seq_len)
+        shape = (args.batch_size or 4, args.seq_len)
         build = functools.partial(demo_models.hugging_face_step, args.model, *shape)
         title, preload = args.model, ["transformers.modeling_utils"]
     title += f", {shape[0]} x {shape[1]} tokens, training mode"

@@ -69,6 +69,11 @@ def table(results: Results) -> str:
         and result.saved_bytes is not None
         and result.saved_bytes > allowed
     ]
+    if (graphs := max(result.graphs or 0 for result in results.values())) > 1:
+        notes.append(
+            f"The step compiles as {graphs} graphs. Each has its own budget, and none "
+            "covers the tensors between them; TORCH_LOGS=graph_breaks says why."
+        )
     notes += [f"{arm}: {r.detail}" for arm, r in results.items() if r.detail]
     return "\n\n".join(filter(None, ["\n".join(lines), _LEGEND, "\n".join(notes)]))
 

@@ -16,6 +16,7 @@ import common
 from common import arms, UsageError
 
 import torch
+import torch.nn.functional as F
 
 
 class _Curve(NamedTuple):
@@ -56,9 +57,11 @@ def _train(args: argparse.Namespace, text: str, arm: arms.Arm) -> _Curve:
     model.to(args.device).train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5, fused=True)
 
+    # The model's own loss logs a warning, which would split the graph in two.
     @torch.compile(backend=arm.backend)
     def loss_of(batch: torch.Tensor) -> torch.Tensor:
-        return model(input_ids=batch, labels=batch, use_cache=False).loss
+        logits = model(input_ids=batch, use_cache=False).logits
+        return F.cross_entropy(logits[:, :-1].flatten(0, 1), batch[:, 1:].flatten())
 
     losses = []
     torch.manual_seed(0)
