@@ -31,6 +31,7 @@ _MAX_TABLE_CELLS = 1 << 21
 _DENSE_BLOCK_CELLS = 1 << 17
 _MAX_LATTICE_CELLS = 1 << 17
 _MAX_LATTICE_WORK = 10**7
+_MAX_ODD_GROUPS = 10
 _FIRST_WIDTH = 1 << 10
 _FIRST_SAMPLE = 24
 _MAX_SAMPLE = 42
@@ -417,22 +418,25 @@ def _solve_lattice(
     """
     items, capacity, _ = problem
     regular: list[_Item] = []
-    unit, spent = 0, len(items) * _LIST_STATE_WORK
-    last_item = {0: items[0]}
+    odd: list[_Item] = []
+    unit = 0
     for item in sorted(items):
-        weight = item[0]
-        if capacity // math.gcd(unit, weight) <= _MAX_LATTICE_CELLS:
+        if capacity // math.gcd(unit, item[0]) <= _MAX_LATTICE_CELLS:
             regular.append(item)
-            unit = math.gcd(unit, weight)
-            spent += capacity // unit // _BITS_PER_WORK
+            unit = math.gcd(unit, item[0])
         else:
-            room = capacity - weight
-            last_item = {w + weight: item for w in last_item if w <= room} | last_item
-            spent += len(last_item) * _LIST_STATE_WORK // 8
-        if spent > allowance:
-            break
-    work.spent += spent
-    if spent > allowance or not regular:
+            odd.append(item)
+    if not regular or len({item[2] for item in odd}) > _MAX_ODD_GROUPS:
+        return None
+    spent = len(regular) * (capacity // unit // _BITS_PER_WORK + _LIST_STATE_WORK)
+    last_item = {0: items[0]}
+    while odd and spent <= allowance:
+        item = odd.pop(0)
+        weight, room = item[0], capacity - item[0]
+        last_item = {w + weight: item for w in last_item if w <= room} | last_item
+        spent += len(last_item) * _LIST_STATE_WORK // 8
+    work.spent += min(spent, allowance)
+    if spent > allowance:
         return None
     row = _sweep_bits(regular, 1, capacity, unit)
     rfind = f"{row:b}"[::-1].rfind
