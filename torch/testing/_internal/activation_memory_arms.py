@@ -203,6 +203,8 @@ def _child(
 ) -> None:
     # Collections would otherwise walk, and so copy, all that the server imported.
     gc.freeze()
+    # The parent reports an interrupt; the child has nothing to add.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     cache = os.path.abspath(settings.kernel_cache or cache)
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
     os.environ["TRITON_CACHE_DIR"] = os.path.join(cache, "triton")
