@@ -6,6 +6,7 @@ import operator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+import torch
 from torch._functorch._activation_checkpointing.joint_graph_utils import (
     aliased_input,
     is_checkpointed,
@@ -13,7 +14,9 @@ from torch._functorch._activation_checkpointing.joint_graph_utils import (
     storage_bytes,
 )
 from torch._functorch._activation_checkpointing.kernel_memory import (
+    is_copied_by_inductor,
     is_inlined,
+    shares_kernel_call,
     workspace_bytes,
 )
 from torch._functorch._activation_checkpointing.recompute_rules import (
@@ -25,7 +28,7 @@ from torch.utils._ordered_set import OrderedSet
 
 
 if TYPE_CHECKING:
-    from collections.abc import Iterable
+    from collections.abc import Callable, Iterable, Iterator
 
     from torch import fx
     from torch._functorch.partitioners import NodeInfo
@@ -40,7 +43,10 @@ class Op:
     recomputable: bool
     workspace_bytes: int = 0
     # Fused into its readers: it allocates nothing, and they hold its inputs instead.
-    inlined: bool = False
+    inlined_in_forward: bool = False
+    inlined_in_backward: bool = False
+    # The last op of its kernel call, if it shares one. It holds its inputs so long.
+    kernel_end: int | None = None
     reads: list[int] = field(default_factory=list)
     writes: list[int] = field(default_factory=list)
 
@@ -88,19 +94,21 @@ class BufferGraph:
             in_backward = not in_forward and (
                 backward_started or node_info.is_required_bw(node)
             )
-            if node in mutated:
-                self._add_snapshot(node)
+            if node in mutated or (self.inductor and is_copied_by_inductor(node)):
+                self._add_copy_of_input(node)
             elif node.op == "call_function" or on_tangent:
                 recomputable = node not in unrecomputable
                 self._add(Op(node, in_forward, in_backward, recomputable), on_tangent)
 
         for op in self.ops:
             op.workspace_bytes = workspace_bytes(op.node, self.inductor)
-            if self.inductor and len(op.writes) == 1:
-                result = self.buffers[op.writes[0]]
-                held = result.held_from_forward or result.held_from_backward
-                readers = [self.ops[reader].node for reader in result.readers]
-                op.inlined = not held and is_inlined(op.node, readers)
+        if self.inductor:
+            for op in self._find_inlined(forward_only=True):
+                op.inlined_in_forward = True
+            for op in self._find_inlined(forward_only=False):
+                op.inlined_in_backward = True
+            self._group_kernel_calls(lambda op: op.in_forward)
+            self._group_kernel_calls(lambda op: op.in_backward)
 
     def buffers_of(self, nodes: Iterable[fx.Node]) -> OrderedSet[int]:
         """The buffers that saving ``nodes`` keeps."""
@@ -111,6 +119,42 @@ class BufferGraph:
             if index is not None
             and not self.ops[self.buffers[index].writer].in_backward
         )
+
+    def _group_kernel_calls(self, in_graph: Callable[[Op], bool]) -> None:
+        end = None
+        for index, op in reversed(list(enumerate(self.ops))):
+            if not in_graph(op):
+                continue
+            if shares_kernel_call(op.node):
+                op.kernel_end = end = index if end is None else end
+            else:
+                end = None
+
+    def _find_inlined(self, forward_only: bool) -> Iterator[Op]:
+        # For each inlined buffer, its expression: the nodes inside, and those loaded.
+        expressions: dict[int, tuple[OrderedSet[fx.Node], OrderedSet[fx.Node]]] = {}
+        for op in self.ops:
+            if len(op.writes) != 1 or (forward_only and not op.in_forward):
+                continue
+            result = self.buffers[op.writes[0]]
+            if result.held_from_forward if forward_only else result.held_from_backward:
+                continue
+            inside: OrderedSet[fx.Node] = OrderedSet([op.node])
+            loaded: OrderedSet[fx.Node] = OrderedSet()
+            for arg in op.node.all_input_nodes:
+                if expression := expressions.get(self._buffer_of.get(arg, -1)):
+                    inside |= expression[0]
+                    loaded |= expression[1]
+                elif isinstance(arg.meta.get("val"), torch.Tensor):
+                    loaded.add(arg)
+            readers = [
+                self.ops[reader].node
+                for reader in result.readers
+                if self.ops[reader].in_forward or not forward_only
+            ]
+            if is_inlined(op.node, readers, inside, len(loaded)):
+                expressions[op.writes[0]] = inside, loaded
+                yield op
 
     def _add(self, op: Op, on_tangent: bool) -> None:
         node = op.node
@@ -137,8 +181,8 @@ class BufferGraph:
         buffer = self._add_buffer(Buffer(node, storage_bytes(node), writer, saveable))
         buffer.held_from_backward = node.op == "placeholder"
 
-    def _add_snapshot(self, node: fx.Node) -> None:
-        # Backward reads a mutated input through a copy, which cannot be made again.
+    def _add_copy_of_input(self, node: fx.Node) -> None:
+        # Forward makes the copy, and backward has nothing to make it from again.
         writer = self._add_op(Op(node, True, False, recomputable=False))
         self._add_buffer(Buffer(node, storage_bytes(node), writer, saveable=True))
 

@@ -164,13 +164,14 @@ class LivenessModel:
                 continue
             start = index * self._stride + 2 * index
             self._hold(start, start + 1, op.workspace_bytes)
-            release[index] = start + 1
+            end = op.kernel_end or index
+            release[index] = end * self._stride + 2 * end + 1
             for written in op.writes:
                 readers = graph.buffers[written].readers
                 stop = max([start + 1, *(release[reader] for reader in readers)])
                 self._forward_stop[written] = stop
-                if op.inlined:
-                    release[index] = stop
+                if op.inlined_in_forward:
+                    release[index] = max(release[index], stop)
         self._propagate(range(n))
 
     def set_saved(self, buffers: Iterable[int]) -> None:
@@ -284,17 +285,19 @@ class LivenessModel:
         runs = step != never
         start = step * stride + 2 * index
         release = start + 1 if runs else 0
+        if op.in_backward and op.kernel_end:
+            release = (self._num_ops + op.kernel_end) * stride + 2 * op.kernel_end + 1
 
         for written, last in zip(op.writes, last_uses):
             buffer = buffers[written]
             kept = self.saved[written] and last > 0
             lives: tuple[tuple[int, int], ...] = ()
-            if kept or (op.in_forward and not op.inlined):
+            if kept or (op.in_forward and not op.inlined_in_forward):
                 stop = last if kept else self._forward_stop[written]
                 if buffer.held_from_forward:
                     stop = end_of_time
                 lives = ((index * stride + 2 * index, stop),)
-            if runs and op.inlined:
+            if runs and op.inlined_in_backward:
                 release = max(release, last)
             elif runs:
                 # An op with several results makes them all, even one that is saved.

@@ -33,6 +33,7 @@ from torch._functorch._activation_checkpointing.liveness import (
 )
 from torch._functorch._activation_checkpointing.op_flops import is_costly
 from torch._functorch._activation_checkpointing.safe_rewrites import expose_random_masks
+from torch._inductor.planned_order import keep_planned_order
 
 
 if TYPE_CHECKING:
@@ -71,7 +72,7 @@ def _op_costs(
         for op in graph.ops
     ]
     written = [
-        0 if op.inlined else sum(graph.buffers[index].nbytes for index in op.writes)
+        sum(graph.buffers[i].nbytes for i in op.writes if not op.inlined_in_backward)
         for op in graph.ops
     ]
     unit = sum(written) + 1
@@ -300,6 +301,7 @@ def choose_peak_aware_saved_values(
     joint_graph, node_info, share = budget.joint_graph, budget.node_info, budget.share
     if share == 1 and limit_bytes is None:
         return default_plan
+    keep_planned_order(joint_graph)
     graph = BufferGraph(joint_graph, node_info)
     default_peak = predict_peak(graph, default_plan).nbytes
     if share == 1 and limit_bytes is not None and default_peak <= limit_bytes:

@@ -1,0 +1,182 @@
+# Owner(s): ["module: functorch"]
+import functools
+import importlib.util
+import os
+import unittest
+
+from hypothesis import given, HealthCheck, Phase, seed, settings, strategies as st
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing._internal.common_activation_budget import BudgetTestCase, run_step
+from torch.testing._internal.common_utils import (
+    instantiate_parametrized_tests,
+    parametrize,
+    run_tests,
+)
+from torch.utils.checkpoint import (
+    checkpoint,
+    CheckpointPolicy,
+    create_selective_checkpoint_contexts,
+)
+
+
+EXAMPLES_PER_SOLVER = int(os.environ.get("AC_RANDOM_MODELS_EXAMPLES", "8"))
+SOLVERS = ["dp", "dp_knapsack_sliding_hirschberg", "greedy", "ilp", "peak_aware"]
+WIDTH = 8
+
+
+def attend(x, dropout_p):
+    heads = x.unflatten(-1, (2, -1)).transpose(1, 2)
+    mixed = F.scaled_dot_product_attention(heads, heads, heads, dropout_p=dropout_p)
+    return mixed.transpose(1, 2).flatten(2)
+
+
+def read_then_decay(block, x):
+    x = x * (block.state + 1)
+    block.state.mul_(0.5)
+    return x
+
+
+def track_mean(block, x):
+    centered = (x - block.state).sin()
+    block.state.lerp_(x.detach().float().mean((0, 1)), 0.5)
+    return centered
+
+
+def shift_queue(block, x):
+    scores = x @ block.queue.clone()
+    block.queue[:, :2] = x.detach()[0, :2].T
+    return scores
+
+
+PURE = {
+    "gelu": lambda block, x: F.gelu(x),
+    "softmax": lambda block, x: x.softmax(-1),
+    "in_place": lambda block, x: (x * 2).relu_(),
+    "split": lambda block, x: torch.cat([p.sin() for p in x.chunk(2, -1)[::-1]], -1),
+    "transpose": lambda block, x: x.transpose(0, 1).cos().transpose(0, 1),
+    "narrow": lambda block, x: x * x[..., :1].tanh(),
+    "layer_norm": lambda block, x: F.layer_norm(x, (WIDTH,)),
+    "rms_norm": lambda block, x: x * x.square().mean(-1, keepdim=True).add(1).rsqrt(),
+    "attention": lambda block, x: attend(x, 0.0),
+}
+RANDOM = {
+    "dropout": lambda block, x: F.dropout(x, 0.3),
+    "attention_dropout": lambda block, x: attend(x, 0.3),
+    "noise": lambda block, x: x * torch.randn(x.shape),
+    "bernoulli": lambda block, x: x * torch.empty_like(x).bernoulli_(0.7),
+    "permutation": lambda block, x: x[..., torch.randperm(WIDTH)],
+    "stochastic_depth": lambda block, x: x * (torch.rand(x.shape[0], 1, 1) < 0.7),
+}
+# checkpoint() cannot hold these: they write to a buffer or to their own noise.
+MUTATING = {
+    "rrelu": lambda block, x: F.rrelu(x.float(), training=True),
+    "decay": read_then_decay,
+    "running_mean": track_mean,
+    "queue": shift_queue,
+    "batch_norm": lambda block, x: block.norm(x.flatten(0, 1)).view(x.shape),
+}
+OPS = PURE | RANDOM | MUTATING
+
+
+def save_matmuls(ctx, op, *args, **kwargs):
+    if op is torch.ops.aten.addmm.default:
+        return CheckpointPolicy.MUST_SAVE
+    return CheckpointPolicy.PREFER_RECOMPUTE
+
+
+selective = functools.partial(create_selective_checkpoint_contexts, save_matmuls)
+
+
+class Block(nn.Module):
+    def __init__(self, op, residual, wrapper):
+        super().__init__()
+        self.op, self.residual = OPS[op], residual
+        self.wrapper = None if op in MUTATING else wrapper
+        self.linear = nn.Linear(WIDTH, WIDTH)
+        self.norm = nn.BatchNorm1d(WIDTH)
+        self.state = nn.Buffer(torch.randn(WIDTH))
+        self.queue = nn.Buffer(torch.randn(WIDTH, WIDTH))
+
+    def body(self, x):
+        y = self.op(self, self.linear(x)).tanh()
+        return x + y if self.residual else y
+
+    def forward(self, x):
+        if self.wrapper == "checkpoint":
+            return checkpoint(self.body, x, use_reentrant=False)
+        if self.wrapper == "selective":
+            return checkpoint(self.body, x, use_reentrant=False, context_fn=selective)
+        return self.body(x)
+
+
+class Model(nn.Module):
+    def __init__(self, blocks, autocast, graph_break):
+        super().__init__()
+        blocks = [Block(*block) for block in blocks]
+        self.first, self.rest = blocks[0], nn.Sequential(*blocks[1:])
+        self.autocast, self.graph_break = autocast, graph_break
+
+    def forward(self, x):
+        with torch.autocast("cpu", enabled=self.autocast):
+            x = self.first(x)
+        if self.graph_break:
+            torch._dynamo.graph_break()
+        with torch.autocast("cpu", enabled=self.autocast):
+            return self.rest(x)
+
+
+sometimes = st.sampled_from([False, False, False, True])
+blocks = st.tuples(
+    st.sampled_from(list(OPS)),
+    st.booleans(),
+    st.sampled_from([None, None, None, "checkpoint", "selective"]),
+)
+
+
+@instantiate_parametrized_tests
+class TestRandomModels(BudgetTestCase):
+    @parametrize("solver", SOLVERS)
+    def test_any_budget_gives_the_same_step_within_its_bytes(self, solver):
+        if solver == "ilp" and importlib.util.find_spec("scipy") is None:
+            raise unittest.SkipTest("the ilp solver needs scipy")
+
+        @seed(SOLVERS.index(solver))
+        @settings(
+            max_examples=EXAMPLES_PER_SOLVER,
+            deadline=None,
+            database=None,
+            # An example takes seconds to compile, and is small as it is.
+            phases=[Phase.generate],
+            suppress_health_check=list(HealthCheck),
+        )
+        @given(
+            blocks=st.lists(blocks, min_size=2, max_size=3),
+            budget=st.sampled_from([0.3, 0.0, 0.05, 0.15, 0.5, 0.7, 0.9]),
+            autocast=sometimes,
+            graph_break=sometimes,
+            dynamic=sometimes,
+        )
+        def check(blocks, budget, autocast, graph_break, dynamic):
+            torch.manual_seed(0)
+            model = Model(blocks, autocast, graph_break)
+            inputs = [torch.randn(3, 5, WIDTH, requires_grad=True)]
+            run = functools.partial(run_step, model, inputs, dynamic=dynamic)
+            full, step = run(), run(budget, solver)
+            self.assertSameStep(step, full)
+            if solver == "peak_aware":  # It limits the peak, not saved bytes.
+                return
+            limits = [budget * nbytes for nbytes in full.saved_bytes]
+            if any(kept > limit for kept, limit in zip(step.saved_bytes, limits)):
+                required = (run(0.0, solver) if budget else step).saved_bytes
+                limits = list(map(max, limits, required))
+            for kept, limit in zip(step.saved_bytes, limits, strict=True):
+                self.assertLessEqual(kept, limit)
+
+        check()
+
+
+if __name__ == "__main__":
+    run_tests()
