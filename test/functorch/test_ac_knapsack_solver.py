@@ -157,6 +157,10 @@ class TestKnapsackSolver(TestCase):
                 optimum = self.solve(*problem, work_limit=None)[1]
             self.assertSolves(problem, optimum, work_limit=10**7)
 
+    def test_equally_good_large_items_leave_room_for_small_ones(self):
+        solution = solve_knapsack([4, 6, 7, 3], [5000, 3000, 8000, 1], 10)
+        self.assertEqual(solution.saved, [2, 3])
+
     def test_tensor_memory_is_flat_in_item_count(self):
         def peak_bytes(n):
             weights, values, _ = generate("strong", n, 400_000 // n)
