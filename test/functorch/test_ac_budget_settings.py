@@ -40,7 +40,8 @@ class TestBudgetSettings(TestCase):
     @parametrize("budget", [-0.1, 1.5, float("nan"), "0.5", None], name_fn=repr)
     def test_bad_budget_names_the_setting(self, budget):
         with self.assertRaisesRegex(
-            BackendCompilerFailed, rf"is {budget!r}\..*config\.activation_memory_budget "
+            BackendCompilerFailed,
+            rf"is {budget!r}\..*config\.activation_memory_budget ",
         ):
             train(budget)
 

@@ -53,7 +53,9 @@ class TestKnapsackWiring(BudgetTestCase):
     def test_solver_gets_whole_bytes_and_gradients_match(self, backend):
         model = Stack(depth=4)
         with (
-            mock.patch.object(partitioners, SOLVER, wraps=getattr(partitioners, SOLVER)) as solve,
+            mock.patch.object(
+                partitioners, SOLVER, wraps=getattr(partitioners, SOLVER)
+            ) as solve,
             mock.patch.object(
                 GraphInfoProvider,
                 "_create_recomputable_node_only_graph_with_larger_graph_context",
@@ -75,9 +77,12 @@ class TestKnapsackWiring(BudgetTestCase):
 
     def test_identical_items_that_backward_frees_first_are_saved(self):
         step = run_step(Stack(depth=5), self.inputs, 0.4, SOLVER)
-        inputs = step.backward_graphs[0].find_nodes(op="placeholder")
-        saved = [n.name for n in inputs if not n.name.startswith(("prim", "tangent"))]
-        self.assertExpectedInline(str(saved), """['tanh_3', 'tanh_4']""")
+        recomputed = [
+            n.name for n in step.backward_graphs[0].nodes if "addmm" in n.name
+        ]
+        self.assertExpectedInline(
+            str(recomputed), """['addmm', 'addmm_1', 'addmm_2']"""
+        )
 
     def test_ties_move_only_among_identical_items(self):
         provider = chain([1, 2, 1, 1, 2], [5, 5, 5, 6, 5])

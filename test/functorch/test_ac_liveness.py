@@ -48,10 +48,14 @@ class TestLiveness(BudgetTestCase):
             move = rng.sample(saveable, rng.randint(1, 3))
             adds_only = not any(model.saved[index] for index in move)
             expected_cost = model.recompute_cost - sum(
-                costs[op] for op in model.ops_spared_by(move) if graph.ops[op].in_forward
+                costs[op]
+                for op in model.ops_spared_by(move)
+                if graph.ops[op].in_forward
             )
             steps = model.toggle(move)
-            fresh = LivenessModel(graph, costs, filter(model.saved.__getitem__, saveable))
+            fresh = LivenessModel(
+                graph, costs, filter(model.saved.__getitem__, saveable)
+            )
             self.assertEqual(model.peak()[:3], fresh.peak()[:3])
             self.assertEqual(model.recompute_cost, fresh.recompute_cost)
             self.assertEqual(
@@ -73,7 +77,15 @@ class TestPlanSummary(BudgetTestCase):
         (record,) = logs.records
         self.assertExpectedInline(
             re.sub(r"at \S*[/\\](\w+\.py):\d+", r"at \1:N", record.getMessage()),
-            """""",
+            """\
+Activation memory plan: budget 0.6, solver dp_knapsack_sliding_hirschberg
+  saved: 8.0 KiB of 9.6 KiB allowed
+  predicted peak: 29.1 KiB, in recomputation of tanh_1 at common_activation_budget.py:N: x = self.between(layer(x)).tanh()
+  recomputed: 50.0% of forward FLOPs
+  optimum: proved
+  largest saved tensors:
+    4.0 KiB tanh_2 at common_activation_budget.py:N: x = self.between(layer(x)).tanh()
+    4.0 KiB tanh_3 at common_activation_budget.py:N: x = self.between(layer(x)).tanh()""",
         )
 
     def test_only_the_exact_solver_claims_a_proof(self):

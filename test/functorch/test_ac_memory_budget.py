@@ -5,7 +5,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch._functorch import partitioners
-from torch._functorch._activation_checkpointing import saved_bytes_budget
+from torch._functorch._activation_checkpointing import (
+    recompute_rules,
+    saved_bytes_budget,
+)
 from torch._functorch._activation_checkpointing.op_flops import count_flops, is_costly
 from torch._inductor.custom_graph_pass import CustomKnapsackSolver
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -88,7 +91,9 @@ class TestMemoryBudget(BudgetTestCase):
     def test_what_must_be_saved_is_charged_first(self):
         model = Stack(lambda x: F.dropout(x, 0.5), depth=6)
         masks, activation = 6 * 64 * 16, 64 * 16 * 4
-        budget = (masks + 2.5 * activation) / run_step(model, self.inputs).saved_bytes[0]
+        budget = (masks + 2.5 * activation) / run_step(model, self.inputs).saved_bytes[
+            0
+        ]
         with self.assertNoLogs(saved_bytes_budget.log):
             step = run_step(model, self.inputs, budget)
         self.assertEqual(step.saved_bytes, [masks + 2 * activation])
@@ -110,7 +115,9 @@ class TestMemoryBudget(BudgetTestCase):
 
         def record_plan(joint_graph, node_info, memory_budget):
             before = str(joint_graph)
-            with mock.patch.object(partitioners, "find_unrecomputable", lambda _: {}):
+            with mock.patch.object(
+                recompute_rules, "find_unrecomputable", lambda _: {}
+            ):
                 options = partitioners.MinCutOptions(True, True, True, True, True)
                 cuts.append(solve(joint_graph, node_info, options)[0])
             plans.append(choose(joint_graph, node_info, memory_budget))

@@ -59,7 +59,12 @@ class HuggingFaceModel(nn.Module):
 class TestHuggingFaceModels(BudgetTestCase):
     @parametrize(
         "name,backend",
-        [("gpt2", "aot_eager"), ("bert", "aot_eager"), ("t5", "aot_eager"), ("gpt2", "inductor")],
+        [
+            ("gpt2", "aot_eager"),
+            ("bert", "aot_eager"),
+            ("t5", "aot_eager"),
+            ("gpt2", "inductor"),
+        ],
     )
     def test_dropout_gives_the_gradients_of_budget_one(self, name, backend):
         model, inputs = HuggingFaceModel(name), [torch.randint(64, (4, 32))]

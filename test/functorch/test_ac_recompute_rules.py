@@ -145,6 +145,13 @@ class TestRecomputeRules(BudgetTestCase):
         step = run_step(Stack(RANDOM_OPS[op]), self.inputs, 0.0)
         self.assertEqual(step.saved_bytes, [3 * 32 * 16])
 
+    @parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+    def test_dropout_from_its_mask_is_equal_to_the_bit(self, dtype):
+        model = Stack(lambda x: F.dropout(x, 0.3)).to(dtype)
+        inputs = [torch.randn(32, 16, dtype=dtype)]
+        step, expected = run_step(model, inputs, 0.0), run_step(model, inputs)
+        self.assertEqual(step.gradients, expected.gradients, atol=0, rtol=0)
+
     def test_inductor_saves_only_the_seeds(self):
         model = Stack(RANDOM_OPS["dropout"], depth=2)
         sizes = []
@@ -153,7 +160,8 @@ class TestRecomputeRules(BudgetTestCase):
         ):
             step = run_step(model, self.inputs, 0.0, backend="inductor")
         self.assertSameStep(step, run_step(model, self.inputs, backend="inductor"))
-        self.assertEqual([s for s in sizes if s[0] != torch.float32], [(torch.int64, 2)])
+        self.assertEqual(sum(n for dtype, n in sizes if dtype == torch.int64), 2)
+        self.assertEqual(sum(n == 32 * 16 for _, n in sizes), 1)  # The input.
 
     def test_attention_without_dropout_stays_recomputable(self):
         step = run_step(Stack(lambda x: attend(x, 0.0)), self.inputs, 0.0)

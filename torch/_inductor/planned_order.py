@@ -25,7 +25,6 @@ if TYPE_CHECKING:
     from collections.abc import Sequence
 
     from torch import fx
-
     from .scheduler import BaseSchedulerNode
 
 

@@ -49,6 +49,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--size", choices=models.SIZES, default="small")
     add("--layers", type=count, help="override the number of layers")
     add("--dropout", type=fraction, default=0.0)
+    add("--per-layer", action="store_true", help="compile each layer on its own")
 
     add = parser.add_argument_group("arms").add_argument
     add("--baselines", nargs="*", choices=_BASELINES, default=_BASELINES)
@@ -144,6 +145,8 @@ def _describe_model(args: argparse.Namespace, name: str, device: str) -> Row:
         variant.append(f"dropout={args.dropout:g}")
     if args.bfloat16:
         variant.append("bfloat16")
+    if args.per_layer:
+        variant.append("per-layer")
     modes = [mode for mode in ("performance", "accuracy") if getattr(args, mode)]
     batch_size = args.batch_size or models.default_batch_size(name, args.size)
     return {
@@ -248,6 +251,7 @@ def _run_models(args: argparse.Namespace) -> list[Row]:
         threads=args.threads,
         timeout_s=args.timeout,
         kernel_cache=args.kernel_cache,
+        per_layer=args.per_layer,
         preload=["transformers.modeling_utils"] if uses_transformers else [],
     )
     # Find out now, not after the first arm, that the file cannot be written.

@@ -2,6 +2,7 @@
 
     python run.py --training --accuracy --backend aot_eager --only llama
     python run.py finetune
+    python run.py planning --stock-partitioners unpatched/partitioners.py
     python run.py report activation_memory.csv --plot peak.png
 
 Each command has its own --help.
@@ -11,12 +12,17 @@ import sys
 
 import finetune
 import harness
+import planning
 import report
 from common import UsageError
 
 
 def main(argv: list[str]) -> int:
-    commands = {"finetune": finetune.main, "report": report.main}
+    commands = {
+        "finetune": finetune.main,
+        "planning": planning.main,
+        "report": report.main,
+    }
     try:
         if argv and argv[0] in commands:
             return commands[argv[0]](argv[1:])

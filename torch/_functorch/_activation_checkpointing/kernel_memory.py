@@ -13,14 +13,14 @@ from torch._functorch._activation_checkpointing.joint_graph_utils import (
     get_argument,
     size_hint,
 )
-from torch._inductor import config as inductor_config
+from torch._inductor import config as inductor_config, inductor_prims
 
 
 aten = torch.ops.aten
 prims = torch.ops.prims
 
 # Scratch memory of ATen's CPU kernels, as a multiple of their first input.
-_CPU_SCRATCH = {
+_CPU_SCRATCH: dict[object, float] = {
     aten._safe_softmax: 0.25,
     aten.logsumexp: 1,
     aten.mse_loss: 1,
@@ -56,8 +56,9 @@ _ELEMENTWISE = (
     aten.select_scatter,
     aten.slice_scatter,
     prims.convert_element_type,
-    prims.fma,
+    inductor_prims.fma.overloadpacket,
     prims.iota,
+    inductor_prims.random.overloadpacket,
 )
 
 # Past these sizes Inductor stores an expression even if it has a single reader.
@@ -181,11 +182,7 @@ def workspace_bytes(node: fx.Node, inductor: bool) -> int:
 
 
 def _is_elementwise(node: fx.Node) -> bool:
-    return (
-        _is_pointwise(node)
-        or _packet(node) in _ELEMENTWISE
-        or node.target is prims.inductor_random.default
-    )
+    return _is_pointwise(node) or _packet(node) in _ELEMENTWISE
 
 
 def _is_fusible(node: fx.Node) -> bool:

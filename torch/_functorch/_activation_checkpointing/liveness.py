@@ -67,7 +67,7 @@ class _Timeline:
                 left = 2 * parent
                 net[parent] = net[left] + net[left + 1]
                 through = net[left] + high[left + 1]
-                high[parent] = through if through > high[left] else high[left]
+                high[parent] = max(high[left], through)
             parents = {parent >> 1 for parent in parents}
 
     def peak(self) -> int:
@@ -83,7 +83,8 @@ class _Timeline:
             if tree & 1:
                 live += net[tree - 1]
             tree >>= 1
-        lefts, rights = [], []
+        lefts: list[int] = []
+        rights: list[int] = []
         while low < end:
             if low & 1:
                 lefts.append(low)

@@ -5,7 +5,8 @@ The problem is NP-hard, so this is a search, judged throughout by ``LivenessMode
 
 1. *Thin.* Start with everything saved. Drop buffers, from the widest places of the
    forward graph to the narrowest, while recomputing them keeps under a target. What
-   is left are checkpoints at narrow points. Bisection finds the lowest target.
+   is left are checkpoints at narrow points. Bisection finds the lowest target, and
+   a bounded local search polishes the result.
 2. *Fill.* The knapsack solver spends the bytes between that peak and the limit.
    A buffer costs nothing at times after its first use, which a knapsack cannot
    express, so a greedy pass then adds whatever still fits.
@@ -19,6 +20,7 @@ from __future__ import annotations
 
 import heapq
 import itertools
+import math
 from typing import TYPE_CHECKING
 
 from torch._functorch._activation_checkpointing.buffer_graph import BufferGraph
@@ -48,8 +50,8 @@ if TYPE_CHECKING:
 _BISECTIONS = 7
 _THIN_PASSES = 3
 _FILL_PASSES = 3
-_POLISH_ROUNDS = 24
-_POLISH_CANDIDATES = 32
+_POLISH_MOVES = 24
+_MIN_POLISH_TRIALS = 256
 
 
 def _op_costs(
@@ -112,6 +114,7 @@ class PeakPlanner:
         self.model = LivenessModel(
             graph, costs, (i for i, buf in enumerate(graph.buffers) if buf.saveable)
         )
+        self._trials_left = 0
         widths = _forward_widths(graph)
         # Sizes and other values without storage are free, and always saved.
         self._widest_first = sorted(
@@ -159,12 +162,10 @@ class PeakPlanner:
         for _ in range(_THIN_PASSES):
             dropped = False
             for index in self._widest_first:
-                if not model.saved[index]:
-                    continue
-                if not model.is_needed(index):
+                if not model.saved[index] or not model.is_needed(index):
                     continue
                 steps = model.toggle([index])
-                peak = float("inf") if model.violations else model.peak_bytes(steps)
+                peak = math.inf if model.violations else model.peak_bytes(steps)
                 if peak > target_bytes:
                     model.toggle([index])
                     if peak > model.peak_bytes(steps):
@@ -174,30 +175,49 @@ class PeakPlanner:
             if not dropped:
                 break
 
-    def _polish(self) -> None:
-        """Lower the peak by saving or dropping the buffers that are alive at it."""
+    def _score(self) -> tuple[float, int]:
+        # An equal peak further on is progress, since layers often tie.
+        peak = self.model.peak()
+        return math.inf if self.model.violations else peak.nbytes, -peak.step
+
+    def _moves_at_peak(self) -> tuple[list[list[int]], list[list[int]]]:
+        """Ways to save, and to drop, the largest buffers that are alive at the peak."""
         model, buffers = self.model, self.graph.buffers
-        for _ in range(_POLISH_ROUNDS):
-            peak = model.peak()
-            alive = [i for i in model.live_at(peak.step) if buffers[i].saveable]
-            alive.sort(key=lambda i: (-buffers[i].nbytes, -i))
-            recomputed = [i for i in alive if not model.saved[i]]
-            kept = [i for i in alive if model.saved[i]]
-            moves = [self._results(buffers[i].writer) for i in recomputed]
-            moves = moves[:_POLISH_CANDIDATES] + [[i] for i in kept[:_POLISH_CANDIDATES]]
-            best = None
-            for move in moves:
-                model.toggle(move)
-                after = model.peak()
-                # An equal peak further on is progress: layers often tie.
-                score = (after.nbytes, -after.step)
-                if not model.violations and score < (peak.nbytes, -peak.step):
-                    if best is None or (*score, model.recompute_cost) < best[0]:
-                        best = (*score, model.recompute_cost), move
-                model.toggle(move)
-            if best is None:
-                return
-            model.toggle(best[1])
+        alive = model.live_at(model.peak().step)
+        alive = [i for i in alive if buffers[i].saveable and model.is_needed(i)]
+        alive.sort(key=lambda i: (-buffers[i].nbytes, -i))
+        saves = [self._results(buffers[i].writer) for i in alive if not model.saved[i]]
+        drops = [[i] for i in alive if model.saved[i] and buffers[i].nbytes]
+        return saves[:_POLISH_MOVES], drops[:_POLISH_MOVES]
+
+    def _apply_best(self, moves: list[list[int]], to_beat: tuple[float, int]) -> bool:
+        best = None
+        for move in moves:
+            self._trials_left -= 1
+            self.model.toggle(move)
+            if (score := self._score()) < to_beat:
+                best, to_beat = move, score
+            self.model.toggle(move)
+        if best is not None:
+            self.model.toggle(best)
+        return best is not None
+
+    def _polish(self) -> None:
+        """Lower the peak by saving or dropping a buffer, or by moving a checkpoint."""
+        self._trials_left = max(len(self.graph.ops), _MIN_POLISH_TRIALS)
+        improved = True
+        while improved and self._trials_left > 0:
+            score = self._score()
+            saves, drops = self._moves_at_peak()
+            improved = self._apply_best(saves + drops, score)
+            for first in drops + saves:
+                if improved or self._trials_left <= 0:
+                    break
+                self.model.toggle(first)
+                opposite = self._moves_at_peak()[0 if first in drops else 1]
+                improved = self._apply_best(opposite, score)
+                if not improved:
+                    self.model.toggle(first)
 
     def _results(self, op: int) -> list[int]:
         """What must be saved, beyond what is, for backward not to run ``op``."""

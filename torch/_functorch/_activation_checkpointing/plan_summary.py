@@ -153,7 +153,7 @@ def report_plan(budget: MemoryBudget, saved: list[fx.Node]) -> None:
         warning_once(
             log,
             "activation_memory_budget lowers the bytes that a graph saves, but not its "
-            "predicted peak memory: backward rebuilds too much at once. If the graph "
+            "predicted peak memory, which recomputed values or gradients set. If the graph "
             "holds the whole model, set torch._functorch.config."
             "activation_memory_budget_solver = 'peak_aware'. If it is one layer of "
             "many, the savings still add up. TORCH_LOGS=activation_memory_plan has "

@@ -23,6 +23,7 @@ from torch._functorch._aot_autograd.descriptors import (
 from torch._guards import detect_fake_mode
 from torch.fx.passes.shape_prop import _extract_tensor_metadata
 from torch.utils._ordered_set import OrderedSet
+from torch.utils._python_dispatch import _disable_current_modes
 
 
 if TYPE_CHECKING:
@@ -62,9 +63,14 @@ def _expose_dropout_mask(dropout: fx.Node) -> list[fx.Node]:
     mask = results.get(1) or _insert_after(dropout, operator.getitem, dropout, 1)
     dropout.append(mask)
     masked = _insert_after(mask, aten.mul.Tensor, dropout.args[0], mask)
+    scale = 0.0 if p == 1 else 1 / (1 - p)
+    result = output.meta["val"]
+    if result.device.type == "cpu":  # Its kernel rounds the scale to the dtype.
+        with _disable_current_modes():
+            scale = torch.tensor(scale, dtype=result.dtype, device="cpu").item()
     # Edited in place, so that a plan which saves the output stays valid.
     output.target = aten.mul.Tensor
-    output.args = (masked, 0.0 if p == 1 else 1 / (1 - p))
+    output.args = (masked, scale)
     return [mask, masked]
 
 

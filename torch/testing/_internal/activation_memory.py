@@ -45,7 +45,8 @@ def peak_bytes(step: Callable[[], object], device: str | torch.device = "cpu") -
 
 
 def _cpu_peak_bytes(step: Callable[[], object]) -> int:
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+    profile = torch.autograd.profiler.profile(profile_memory=True)
+    with profile:
         step()
     if profile.kineto_results is None:
         raise RuntimeError("the profiler recorded nothing; is another one running?")

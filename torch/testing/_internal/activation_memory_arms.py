@@ -127,6 +127,8 @@ class Settings:
     kernel_cache: str | None = None
     # Modules that every arm needs and that are slow to import.
     preload: Sequence[str] = ()
+    # Compile each layer as a graph of its own, and leave the rest eager.
+    per_layer: bool = False
 
 
 @dataclass
@@ -252,12 +254,12 @@ class Planning(NamedTuple):
 def configured(arm: Arm) -> Iterator[Planning]:
     """Apply the arm's settings, and record what the partitioner does under them."""
     planning = Planning([], [])
-    entry_point = (
-        "choose_peak_aware_saved_values"
+    owner, entry_point = (
+        (partitioners.peak_planner, "choose_peak_aware_saved_values")
         if arm.solver == "peak_aware"
-        else "_optimize_runtime_with_given_memory"
+        else (partitioners, "_optimize_runtime_with_given_memory")
     )
-    solve = getattr(partitioners, entry_point)
+    solve = getattr(owner, entry_point)
 
     def timed_solve(*args: Any, **kwargs: Any) -> Any:
         start = time.perf_counter()
@@ -267,7 +269,7 @@ def configured(arm: Arm) -> Iterator[Planning]:
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch._functorch.config.patch(arm.config()))
-        stack.enter_context(mock.patch.object(partitioners, entry_point, timed_solve))
+        stack.enter_context(mock.patch.object(owner, entry_point, timed_solve))
         if is_patched():
             stack.enter_context(_recording_plans(planning.plans))
         yield planning
@@ -361,7 +363,10 @@ def _measure(
             checkpoint, layer.forward, use_reentrant=False
         )
     forward = step.loss
-    if arm.backend != "eager":
+    if arm.backend != "eager" and settings.per_layer:
+        for layer in step.layers():
+            layer.forward = torch.compile(layer.forward, backend=arm.backend)
+    elif arm.backend != "eager":
         forward = torch.compile(forward, backend=arm.backend)
 
     with configured(arm) as planning:

@@ -78,14 +78,19 @@ def _recording_backend(step: Step, keep_input_mutations: bool) -> Callable[..., 
         activations = [
             index
             for index in range(first_saved, len(results))
-            if not any("rng_state" in arg.name for arg in results[index].all_input_nodes)
+            if not any(
+                "rng_state" in arg.name for arg in results[index].all_input_nodes
+            )
             or results[index].args[1] != 0
         ]
 
         def run(args: list[Any]) -> Any:
             inputs = list(args)
             outputs = forward(args)
-            kept, given = _storages([outputs[i] for i in activations]), _storages(inputs)
+            kept, given = (
+                _storages([outputs[i] for i in activations]),
+                _storages(inputs),
+            )
             step.saved_bytes.append(sum(kept[key] for key in kept.keys() - given))
             return outputs
 
