@@ -1,5 +1,6 @@
 # Owner(s): ["module: functorch"]
 import importlib.util
+import itertools
 import os
 import tempfile
 import unittest
@@ -36,7 +37,7 @@ def chain(memory, runtimes):
     names = [f"n{i}" for i in range(len(memory))]
     return GraphInfoProvider(
         graph_nodes_in_order=names,
-        graph_edges=list(zip(names, names[1:])),
+        graph_edges=list(itertools.pairwise(names)),
         all_recomputable_banned_nodes=names,
         recorded_knapsack_input_memories=memory,
         recorded_knapsack_input_runtimes=runtimes,

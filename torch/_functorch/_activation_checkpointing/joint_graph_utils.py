@@ -74,9 +74,9 @@ def is_saveable(node: fx.Node) -> bool:
 def nested_nodes(node: fx.Node) -> Iterator[fx.Node]:
     """``node`` and, for a higher-order op, the nodes of its bodies at any depth."""
     yield node
-    if not isinstance(node.target, torch._ops.HigherOrderOperator):
-        return
     owner = node.graph.owning_module
+    if owner is None or not isinstance(node.target, torch._ops.HigherOrderOperator):
+        return
     for arg in node.all_input_nodes:
         if arg.op != "get_attr":
             continue

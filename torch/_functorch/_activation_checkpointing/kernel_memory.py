@@ -193,14 +193,14 @@ def _is_fusible(node: fx.Node) -> bool:
     )
 
 
+def _writes_on_cpu(node: fx.Node) -> bool:
+    results = pytree.tree_leaves(node.meta.get("val"))
+    return all(r.device.type == "cpu" for r in results if isinstance(r, torch.Tensor))
+
+
 def shares_kernel_call(node: fx.Node) -> bool:
     """On the CPU, Inductor runs consecutive loops in one call, and frees after it."""
-    results = pytree.tree_leaves(node.meta.get("val"))
-    return _is_fusible(node) and all(
-        result.device.type == "cpu"
-        for result in results
-        if isinstance(result, torch.Tensor)
-    )
+    return _is_fusible(node) and _writes_on_cpu(node)
 
 
 def is_copied_by_inductor(node: fx.Node) -> bool:
@@ -238,7 +238,7 @@ def is_inlined(
     if len(readers) > 1:
         if num_loads > inductor_config.realize_reads_threshold:
             return False
-        on_cpu = node.meta["val"].device.type == "cpu"
-        if on_cpu and any(_packet(inner) in _SLOW_ON_CPU for inner in expression):
+        slow = any(_packet(inner) in _SLOW_ON_CPU for inner in expression)
+        if slow and _writes_on_cpu(node):
             return False
     return all(map(_is_fusible, readers))

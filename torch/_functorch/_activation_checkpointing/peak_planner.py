@@ -51,7 +51,8 @@ _BISECTIONS = 7
 _THIN_PASSES = 3
 _FILL_PASSES = 3
 _POLISH_MOVES = 24
-_MIN_POLISH_TRIALS = 256
+# Polishing gets one trial per op, within these bounds.
+_POLISH_TRIALS = (256, 4096)
 
 
 def _op_costs(
@@ -204,7 +205,8 @@ class PeakPlanner:
 
     def _polish(self) -> None:
         """Lower the peak by saving or dropping a buffer, or by moving a checkpoint."""
-        self._trials_left = max(len(self.graph.ops), _MIN_POLISH_TRIALS)
+        fewest, most = _POLISH_TRIALS
+        self._trials_left = min(max(len(self.graph.ops), fewest), most)
         improved = True
         while improved and self._trials_left > 0:
             score = self._score()

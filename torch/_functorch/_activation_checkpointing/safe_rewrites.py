@@ -9,6 +9,7 @@ import operator
 from typing import Any, TYPE_CHECKING
 
 import torch
+import torch.utils._pytree as pytree
 from torch import fx
 from torch._functorch._activation_checkpointing.joint_graph_utils import (
     backward_needs,
@@ -133,7 +134,7 @@ def _is_written_by(node: fx.Node, user: fx.Node) -> bool:
     return (
         isinstance(user.target, torch._ops.OpOverload)
         and user.target._schema.is_mutable
-        and user.args[0] is node
+        and any(node is written for written in pytree.tree_leaves(user.args[:1]))
     )
 
 
