@@ -3,10 +3,10 @@ The "peak_aware" solver: the least recomputation under a limit on the peak.
 
 The problem is NP-hard, so this is a search, judged throughout by ``LivenessModel``:
 
-1. *Thin.* Start with everything saved. Drop buffers, from the widest places of the
-   forward graph to the narrowest, while recomputing them keeps under a target. What
-   is left are checkpoints at narrow points. Bisection finds the lowest target, and
-   a bounded local search polishes the result.
+1. *Thin.* Drop buffers, from the widest places of forward to the narrowest, while
+   recomputing them keeps under a target. Bisection finds the lowest target, and a
+   bounded local search polishes the result. This runs from two starts: everything
+   saved, and only what crosses the narrow points of forward.
 2. *Fill.* The knapsack solver spends the bytes between that peak and the limit.
    A buffer costs nothing at times after its first use, which a knapsack cannot
    express, so a greedy pass then adds whatever still fits.
@@ -18,6 +18,7 @@ Ties go by graph order, so the plan is the same on every run and rank.
 
 from __future__ import annotations
 
+import bisect
 import heapq
 import itertools
 import math
@@ -87,20 +88,33 @@ def _op_costs(
     return costs, unit
 
 
-def _forward_widths(graph: BufferGraph) -> list[int]:
-    """For each buffer, the fewest bytes that cross forward at a point that it does."""
+def _forward_spans(graph: BufferGraph) -> list[range]:
+    """For each buffer, the ops after which forward still needs it."""
     spans = []
-    change = [0] * (len(graph.ops) + 1)
     for buffer in graph.buffers:
         readers = (i for i in buffer.readers if graph.ops[i].in_forward)
-        start, stop = buffer.writer, max(readers, default=buffer.writer)
-        change[start] += buffer.nbytes
-        change[stop] -= buffer.nbytes
-        spans.append((start, stop))
-    crossing = list(itertools.accumulate(change))
+        spans.append(range(buffer.writer, max(readers, default=buffer.writer)))
+    return spans
+
+
+def _crossing_bytes(graph: BufferGraph, spans: list[range]) -> list[int]:
+    """How wide forward is after each op: the bytes that later ops read."""
+    change = [0] * (len(graph.ops) + 1)
+    for buffer, span in zip(graph.buffers, spans):
+        change[span.start] += buffer.nbytes
+        change[span.stop] -= buffer.nbytes
+    return list(itertools.accumulate(change))
+
+
+def _narrow_points(crossing: list[int], costly_ops: list[int]) -> list[int]:
+    """The places between costly ops that are no wider than those on either side."""
+    gaps = itertools.pairwise([0, *costly_ops])
+    points = [min(range(*gap), key=crossing.__getitem__) for gap in gaps if gap[1]]
+    widths = [math.inf, *(crossing[point] for point in points), math.inf]
     return [
-        min(crossing[start:stop], default=crossing[start] + buffer.nbytes)
-        for buffer, (start, stop) in zip(graph.buffers, spans)
+        point
+        for i, point in enumerate(points, 1)
+        if widths[i - 1] >= widths[i] <= widths[i + 1]
     ]
 
 
@@ -116,31 +130,44 @@ class PeakPlanner:
             graph, costs, (i for i, buf in enumerate(graph.buffers) if buf.saveable)
         )
         self._trials_left = 0
-        widths = _forward_widths(graph)
+
+        spans = _forward_spans(graph)
+        crossing = _crossing_bytes(graph, spans)
+
+        def width(index: int) -> int:
+            span = spans[index]
+            alone = crossing[span.start] + graph.buffers[index].nbytes
+            return min(crossing[span.start : span.stop], default=alone)
+
         # Sizes and other values without storage are free, and always saved.
         self._widest_first = sorted(
             (i for i, buf in enumerate(graph.buffers) if buf.saveable and buf.nbytes),
-            key=lambda i: -widths[i],
+            key=width,
+            reverse=True,
         )
+        costly_ops = [i for i, cost in enumerate(costs) if cost >= self._costly]
+        points = _narrow_points(crossing, costly_ops)
+        self._off_narrow_points = [
+            i
+            for i in self._widest_first
+            if bisect.bisect_left(points, spans[i].start)
+            == bisect.bisect_left(points, spans[i].stop)
+        ]
 
     def minimize_peak(self) -> int:
         """Find the lowest peak that the search can reach, and return it."""
         model = self.model
+        everything = self._saved()
         self._thin(0)
-        start = best = self._saved()
-        low, high = 0, model.peak_bytes()
-        for _ in range(_BISECTIONS):
-            target = (low + high) // 2
-            model.set_saved(start)
-            self._thin(target)
-            peak = model.peak_bytes()
-            if peak < high:
-                high, best = peak, self._saved()
-            if peak > target:
-                low = target
-        model.set_saved(best)
-        self._polish()
-        return model.peak_bytes()
+        from_everything = self._descend()
+
+        # Thinning is greedy, and can come to lean on a wide buffer that it could
+        # not drop early. Starting from the narrow points alone rules that out.
+        model.set_saved(everything)
+        self._keep_narrow_points()
+        peak, saved = min(from_everything, self._descend())
+        model.set_saved(saved)
+        return peak
 
     def fill(self, limit_bytes: int) -> None:
         """Lower the recomputation of a plan that is within the limit, and keep it so."""
@@ -156,6 +183,31 @@ class PeakPlanner:
 
     def _saved(self) -> list[int]:
         return [index for index, saved in enumerate(self.model.saved) if saved]
+
+    def _keep_narrow_points(self) -> None:
+        ops, buffers = self.graph.ops, self.graph.buffers
+        # With its results saved, an unrecomputable op never runs in backward.
+        self.model.toggle(
+            [i for i in self._off_narrow_points if ops[buffers[i].writer].recomputable]
+        )
+
+    def _descend(self) -> tuple[int, list[int]]:
+        """Thin the saved set as far as it goes and polish it. Return peak and set."""
+        model = self.model
+        start = best = self._saved()
+        low, high = 0, model.peak_bytes()
+        for _ in range(_BISECTIONS):
+            target = (low + high) // 2
+            model.set_saved(start)
+            self._thin(target)
+            peak = model.peak_bytes()
+            if peak < high:
+                high, best = peak, self._saved()
+            if peak > target:
+                low = target
+        model.set_saved(best)
+        self._polish()
+        return model.peak_bytes(), self._saved()
 
     def _thin(self, target_bytes: int) -> None:
         """Drop each buffer whose recomputation stays under the target or does no harm."""
