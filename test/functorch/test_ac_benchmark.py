@@ -181,6 +181,23 @@ class TestHarness(TestCase):
         self.assertEqual(output.count(f"(from {self.csv})"), 4)
         self.assertEqual(self.csv.read_bytes(), before)
 
+    def test_per_layer_compiles_a_graph_for_each_layer(self):
+        flags = f"--baselines --solvers {common.KNAPSACK} --budgets 0.3 --per-layer"
+        self.assertEqual(self.measure_unet(flags)[0], 0)
+        (row,) = common.read_rows(self.csv)
+        self.assertEqual(
+            (row["variant"], row["graphs"]), ("small layers=2 per-layer", "3")
+        )
+
+    @needs("transformers")
+    def test_planning_times_each_solver_at_each_depth(self):
+        stock = ("--stock-partitioners", torch._functorch.partitioners.__file__)
+        code, output = self.main("planning", "--layers", 1, *stock)
+        self.assertEqual(code, 0)
+        self.assertRegex(
+            output, r"\| 1 \| \d+ \| [\d.]+ s( \| [\d.]+ s \([\d.]+x\)){2}"
+        )
+
     def test_columns_start_as_in_the_other_benchmarks(self):
         self.assertEqual(
             ",".join(common.COLUMNS[:9]),

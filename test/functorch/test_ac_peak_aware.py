@@ -45,6 +45,18 @@ def mlp(*widths):
     return nn.Sequential(*(m for p in pairs for m in (nn.Linear(*p), nn.Tanh())))
 
 
+class TransformerLayer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.mlp = nn.LayerNorm(32), Residual(32, 128)
+        self.qkv, self.out = nn.Linear(32, 96), nn.Linear(32, 32)
+
+    def forward(self, x):
+        q, k, v = self.qkv(self.norm(x)).unsqueeze(1).chunk(3, -1)
+        mixed = F.scaled_dot_product_attention(q, k, v).squeeze(1)
+        return self.mlp(x + self.out(mixed))
+
+
 SMALL_MODELS = {
     "even": lambda: mlp(16, 16, 16, 16, 16, 16, 16),
     "uneven": lambda: mlp(16, 64, 8, 48, 24, 96, 8),
@@ -81,6 +93,12 @@ class TestPeakAware(BudgetTestCase):
 
         _, measured = plan((model, inputs), 0.0)
         self.assertLessEqual(measured, peak_bytes(by_hand))
+
+    def test_another_layer_adds_only_its_input_to_the_lowest_peak(self):
+        x = torch.randn(64, 128, 32)
+        model = nn.Sequential(*(TransformerLayer() for _ in range(12)))
+        shallow, deep = (plan((model[:n], [x]), 0.0)[1] for n in (4, 12))
+        self.assertLessEqual(deep - shallow, (12 - 4) * x.nbytes)
 
     @parametrize("name", SMALL_MODELS)
     def test_search_is_close_to_exhaustive_search(self, name):

@@ -5,7 +5,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
+from torch.testing._internal.activation_memory import saved_bytes
 from torch.testing._internal.common_activation_budget import (
+    budget_config,
     BudgetTestCase,
     run_step,
     Stack,
@@ -154,14 +156,12 @@ class TestRecomputeRules(BudgetTestCase):
 
     def test_inductor_saves_only_the_seeds(self):
         model = Stack(RANDOM_OPS["dropout"], depth=2)
-        sizes = []
-        with torch.autograd.graph.saved_tensors_hooks(
-            lambda t: (sizes.append((t.dtype, t.numel())), t)[1], lambda t: t
-        ):
-            step = run_step(model, self.inputs, 0.0, backend="inductor")
+        step = run_step(model, self.inputs, 0.0, backend="inductor")
         self.assertSameStep(step, run_step(model, self.inputs, backend="inductor"))
-        self.assertEqual(sum(n for dtype, n in sizes if dtype == torch.int64), 2)
-        self.assertEqual(sum(n == 32 * 16 for _, n in sizes), 1)  # The input.
+        with budget_config(0.0, "dp"):
+            forward = functools.partial(torch.compile(model), *self.inputs)
+            _, nbytes = saved_bytes(forward, [*self.inputs, *model.parameters()])
+        self.assertEqual(nbytes, 2 * torch.int64.itemsize)
 
     def test_attention_without_dropout_stays_recomputable(self):
         step = run_step(Stack(lambda x: attend(x, 0.0)), self.inputs, 0.0)

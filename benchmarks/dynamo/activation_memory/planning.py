@@ -9,6 +9,7 @@ import gc
 import importlib.util
 import sys
 import time
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
@@ -61,7 +62,10 @@ def _measure(layers: int, budget: float, stock: ModuleType) -> list[str]:
 
     def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> None:
         def seconds(module: ModuleType, solver: str) -> float:
-            copied = fx.GraphModule(joint, copy.deepcopy(joint.graph))
+            # Copying a graph's pytree specs touches a deprecated class.
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", FutureWarning)
+                copied = fx.GraphModule(joint, copy.deepcopy(joint.graph))
             arm = arms.Arm("aot_eager", solver=solver, budget=budget)
             gc.collect()
             with torch._functorch.config.patch(arm.config()):
