@@ -37,7 +37,7 @@ def train(budget, backend="aot_eager", **settings):
 
 @instantiate_parametrized_tests
 class TestBudgetSettings(TestCase):
-    @parametrize("budget", [-0.1, 1.5, float("nan"), "0.5", None], name_fn=repr)
+    @parametrize("budget", [-0.1, 1.5, float("nan"), "0.5", None])
     def test_bad_budget_names_the_setting(self, budget):
         with self.assertRaisesRegex(
             BackendCompilerFailed,
@@ -56,7 +56,7 @@ class TestBudgetSettings(TestCase):
         with self.assertRaisesRegex(BackendCompilerFailed, "'FLOPS'.*'flops'"):
             train(budget, runtime_estimator="FLOPS")
 
-    @parametrize("index", [100, -1, 0.0, True, "0"], name_fn=repr)
+    @parametrize("index", [100, -1, 0.0, True, "first"])
     def test_custom_solver_bad_index_raises(self, index):
         for role, answer in (("saved", ([index], [])), ("recomputed", ([], [index]))):
             with self.assertRaisesRegex(
