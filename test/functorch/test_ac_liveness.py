@@ -32,6 +32,12 @@ class TestLiveness(BudgetTestCase):
         plan, measured = plan_and_measure(*WORKLOADS[workload](), budget)
         self.assertEqual(plan.predicted_peak_bytes, measured, rtol=0.03, atol=0)
 
+    def test_inductors_channels_last_copies_are_predicted(self):
+        model = nn.Sequential(nn.Conv2d(32, 8, 3), nn.ReLU(), nn.Conv2d(8, 8, 3))
+        inputs = [torch.randn(4, 32, 64, 64)]
+        plan, measured = plan_and_measure(model, inputs, backend="inductor")
+        self.assertEqual(plan.predicted_peak_bytes, measured, rtol=0.1, atol=0)
+
     def test_dynamic_shapes_are_predicted_at_their_hints(self):
         plan, measured = plan_and_measure(*WORKLOADS["residual"](), 0.3, dynamic=True)
         self.assertEqual(plan.predicted_peak_bytes, measured, rtol=0.03, atol=0)

@@ -112,7 +112,15 @@ def _is_pointwise(node: fx.Node) -> bool:
     return torch.Tag.pointwise in getattr(node.target, "tags", ())
 
 
-def _cpu_convolution_scratch(node: fx.Node) -> int:
+def _inductor_turns_channels_last(operand: object) -> bool:
+    return (
+        inductor_config.layout_optimization
+        and isinstance(operand, torch.Tensor)
+        and operand.dim() == 4
+    )
+
+
+def _cpu_convolution_scratch(node: fx.Node, inductor: bool) -> int:
     backward = _packet(node) is aten.convolution_backward
     data = get_argument(node, "input").meta["val"]
     weight = get_argument(node, "weight").meta["val"]
@@ -137,7 +145,8 @@ def _cpu_convolution_scratch(node: fx.Node) -> int:
         return 0 if direct else columns
 
     # oneDNN reorders each operand that is not channels-last into a blocked layout.
-    if _shape(data)[1] > 1 and size_hint(data.stride(1)) == 1:
+    channels_last = _shape(data)[1] > 1 and size_hint(data.stride(1)) == 1
+    if channels_last or (inductor and _inductor_turns_channels_last(data)):
         return weight_bytes * (2 if backward else 1)
     if backward:
         return max(in_bytes + out_bytes + weight_bytes, 2 * in_bytes * strided)
@@ -160,7 +169,7 @@ def workspace_bytes(node: fx.Node, inductor: bool) -> int:
         return 0
     op, on_cpu = _packet(node), inputs[0].device.type == "cpu"
     if op in (aten.convolution, aten.convolution_backward):
-        return _cpu_convolution_scratch(node) if on_cpu else 0
+        return _cpu_convolution_scratch(node, inductor) if on_cpu else 0
     if inductor:
         return 0
     scratch = 0
@@ -204,18 +213,12 @@ def shares_kernel_call(node: fx.Node) -> bool:
 
 
 def is_copied_by_inductor(node: fx.Node) -> bool:
-    """Whether ``node`` is a convolution's weight that Inductor turns channels-last."""
-    weight = node.meta.get("val")
+    """Whether ``node`` is an input that a convolution needs a channels-last copy of."""
     return (
         node.op == "placeholder"
-        and inductor_config.layout_optimization
-        and any(
-            _packet(user) is aten.convolution and user.args[1] is node
-            for user in node.users
-        )
-        and isinstance(weight, torch.Tensor)
-        and weight.dim() == 4
-        and size_hint(weight.stride(1)) != 1
+        and _inductor_turns_channels_last(node.meta.get("val"))
+        and any(_packet(user) is aten.convolution for user in node.users)
+        and size_hint(node.meta["val"].stride(1)) != 1
     )
 
 

@@ -287,7 +287,9 @@ class LivenessModel:
         start = step * stride + 2 * index
         release = start + 1 if runs else 0
         if op.in_backward and op.kernel_end:
-            release = (self._num_ops + op.kernel_end) * stride + 2 * op.kernel_end + 1
+            # What is recomputed for the next op joins the call that comes before it.
+            next_step = self._num_ops + op.kernel_end + 1
+            release = next_step * stride + 2 * op.kernel_end + 1
 
         for written, last in zip(op.writes, last_uses):
             buffer = buffers[written]

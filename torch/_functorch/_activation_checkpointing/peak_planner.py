@@ -159,13 +159,15 @@ class PeakPlanner:
         model = self.model
         everything = self._saved()
         self._thin(0)
-        from_everything = self._descend()
+        plans = [self._descend()]
 
         # Thinning is greedy, and can come to lean on a wide buffer that it could
         # not drop early. Starting from the narrow points alone rules that out.
         model.set_saved(everything)
         self._keep_narrow_points()
-        peak, saved = min(from_everything, self._descend())
+        if not model.violations:
+            plans.append(self._descend())
+        peak, saved = min(plans)
         model.set_saved(saved)
         return peak
 
