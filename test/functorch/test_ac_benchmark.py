@@ -185,6 +185,7 @@ class TestHarness(TestCase):
         flags = f"--baselines --solvers {common.KNAPSACK} --budgets 0.3 --per-layer"
         self.assertEqual(self.measure_unet(flags)[0], 0)
         (row,) = common.read_rows(self.csv)
+        self.assertEqual(row["budget_bytes"], "")
         self.assertEqual(
             (row["variant"], row["graphs"]), ("small layers=2 per-layer", "3")
         )

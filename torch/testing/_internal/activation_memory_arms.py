@@ -375,6 +375,8 @@ def _measure(
         rng_before = _rng_state(device)
         result.first_step_s = timed_step()
         _record_planning(result, planning)
+        if settings.per_layer:  # Equal layers share one graph, planned once.
+            result.predicted_peak_bytes = result.budget_bytes = None
         # A compiled checkpoint() changes how the backend draws random numbers.
         same_draws = not (arm.checkpoint and arm.backend != "eager") or torch.equal(
             rng_before, _rng_state(device)
