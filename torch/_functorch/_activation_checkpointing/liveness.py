@@ -143,6 +143,8 @@ class LivenessModel:
         self.recompute_cost = 0
         # How many unrecomputable ops the saved set makes backward run.
         self.violations = 0
+        # Ops placed so far: a measure of time that is the same on every run.
+        self.work = 0
 
         n = self._num_ops = len(graph.ops)
         # Within a step, op i allocates at offset 2i and frees at 2i + 1.
@@ -257,6 +259,7 @@ class LivenessModel:
         seen = set(heap)
         while heap:
             index = -heapq.heappop(heap)
+            self.work += 1
             if not self._place(index):
                 continue
             for source in self.graph.ops[index].reads:

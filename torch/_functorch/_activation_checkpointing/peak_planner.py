@@ -130,6 +130,7 @@ class PeakPlanner:
             graph, costs, (i for i, buf in enumerate(graph.buffers) if buf.saveable)
         )
         self._trials_left = 0
+        self._work_limit = math.inf
 
         spans = _forward_spans(graph)
         crossing = _crossing_bytes(graph, spans)
@@ -163,6 +164,9 @@ class PeakPlanner:
 
         # Thinning is greedy, and can come to lean on a wide buffer that it could
         # not drop early. Starting from the narrow points alone rules that out.
+        # Where gradients set the peak, this start decays into long chains, which are
+        # slow to edit and gain nothing, so it gets at most twice the first's work.
+        self._work_limit = 3 * model.work
         model.set_saved(everything)
         self._keep_narrow_points()
         if not model.violations:
@@ -219,6 +223,8 @@ class PeakPlanner:
             for index in self._widest_first:
                 if not model.saved[index] or not model.is_needed(index):
                     continue
+                if model.work > self._work_limit:
+                    return
                 steps = model.toggle([index])
                 peak = math.inf if model.violations else model.peak_bytes(steps)
                 if peak > target_bytes:
@@ -262,7 +268,7 @@ class PeakPlanner:
         fewest, most = _POLISH_TRIALS
         self._trials_left = min(max(len(self.graph.ops), fewest), most)
         improved = True
-        while improved and self._trials_left > 0:
+        while improved and self._trials_left > 0 and self.model.work < self._work_limit:
             score = self._score()
             saves, drops = self._moves_at_peak()
             improved = self._apply_best(saves + drops, score)
