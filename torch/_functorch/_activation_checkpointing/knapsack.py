@@ -60,6 +60,12 @@ class KnapsackSolution(NamedTuple):
     proved_optimal: bool
 
 
+class ProvedOptimal(tuple[float, list[int], list[int]]):
+    """A solver's usual (value, saved, recomputed), where no choice is worth more."""
+
+    __slots__ = ()
+
+
 class _Problem(NamedTuple):
     """Choose the best of ``items`` within ``capacity``, if it is worth ``target``.
 
@@ -1007,8 +1013,9 @@ def dp_knapsack_sliding_hirschberg(
 ) -> tuple[float, list[int], list[int]]:
     """:func:`solve_knapsack` with the results of ``dp_knapsack``.
 
-    Returns the value, the saved indices ascending and the others descending. Logs
-    a warning with the proven gap if ``work_limit`` cut the search short.
+    Returns the value, the saved indices ascending and the others descending, as a
+    :class:`ProvedOptimal`. If ``work_limit`` cut the search short, returns them as
+    a plain tuple and logs a warning with the proven gap.
     """
     solution = solve_knapsack(memory, runtime, max_memory, work_limit=work_limit)
     if not solution.proved_optimal:
@@ -1020,4 +1027,5 @@ def dp_knapsack_sliding_hirschberg(
         )
     saved = set(solution.saved)
     recomputed = [i for i in reversed(range(len(memory))) if i not in saved]
-    return solution.value, solution.saved, recomputed
+    result = solution.value, solution.saved, recomputed
+    return ProvedOptimal(result) if solution.proved_optimal else result
