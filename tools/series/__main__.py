@@ -15,15 +15,13 @@ def _run(args: argparse.Namespace) -> list[str]:
         return []
     if args.command == "export":
         tree.export(project, force=args.force)
-        for gap in project.manifest.gaps(project.own_files):
-            print(f"warning: {gap}", file=sys.stderr)
         print(*project.patchset().patches, sep="\n")
         return []
     if args.command == "check-current":
         return list(checks.current(project))
     if args.command == "check-applies":
         return [*checks.size(project), *checks.applies(project)]
-    return list(checks.own_tests(project, args.python.absolute()))
+    return list(checks.own_tests(project, args.python.absolute(), args.stacks))
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -34,12 +32,12 @@ def main(argv: list[str] | None = None) -> int:
     add("export", help="write patches/").add_argument("--force", action="store_true")
     add("check-current", help="patches/ is up to date, and holds all our files")
     add("check-applies", help="the series is small enough, and fits every release")
-    add("check-tests", help="each patch passes its tests").add_argument(
-        "python", type=Path, help="an interpreter with pytest and an unpatched torch"
-    )
+    tests = add("check-tests", help="each patch passes its tests on what it needs")
+    tests.add_argument("python", type=Path, help="an interpreter with pytest and torch")
+    tests.add_argument("--stacks", type=int, nargs="+", default=(), metavar="NUMBER")
     try:
         problems = _run(parser.parse_args(argv))
-    except ToolError as error:
+    except (ToolError, OSError) as error:
         problems = [str(error)]
     for problem in problems:
         print(f"error: {problem}", file=sys.stderr)

@@ -1,17 +1,18 @@
 """What must hold of patches/. Each check yields the problems that it finds."""
 
+import itertools
 import os
 import re
-import shutil
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from torch_knapsack.git import Git, GitError, scratch_repository
-from torch_knapsack.patchset import touched
-from .hunks import misplaced
-from .mbox import commit
+from torch_knapsack.errors import ToolError
+from torch_knapsack.files import read
+from torch_knapsack.git import scratch_repository
+from torch_knapsack.overlay import apply_patches, overlay
+from torch_knapsack.patchset import patched_files, touched
 from .project import Project
 from .tree import regenerate
 
@@ -24,7 +25,6 @@ _TEST_FILE = re.compile(r"(/test_\w+|_test)\.py$")
 
 
 def current(project: Project) -> Iterator[str]:
-    yield from project.manifest.gaps(project.own_files)
     expected = regenerate(project)
     actual = {path.name: path.read_bytes() for path in project.patches.glob("*.patch")}
     for name in sorted(expected.keys() | actual.keys()):
@@ -34,68 +34,88 @@ def current(project: Project) -> Iterator[str]:
 
 def size(project: Project) -> Iterator[str]:
     patches = project.patchset().patches
-    if len(patches) > MAX_PATCHES:
-        yield f"{len(patches)} patches: upstream takes {MAX_PATCHES} in a stack"
     with scratch_repository() as git:
-        for name, patch in patches.items():
-            rows = git.paths("apply", "--numstat", stdin=patch)
-            lines = sum(int(n) for row in rows for n in row.split()[:2] if n != "-")
-            print(f"{lines:5d} lines  {name}", flush=True)
-            if lines > MAX_CHANGED_LINES:
-                yield f"{name} changes {lines} lines, over {MAX_CHANGED_LINES}"
+        for stack, group in itertools.groupby(patches, project.manifest.stack_of):
+            print(f"stack {stack.number}: {stack.subject}")
+            if len(names := list(group)) > MAX_PATCHES:
+                yield f"stack {stack.number}: {len(names)} patches, over {MAX_PATCHES}"
+            for name in names:
+                rows = git.paths("apply", "--numstat", stdin=patches[name])
+                lines = sum(int(n) for row in rows for n in row.split()[:2] if n != "-")
+                print(f"{lines:6d} lines  {name}", flush=True)
+                if lines > MAX_CHANGED_LINES:
+                    yield f"{name} changes {lines} lines, over {MAX_CHANGED_LINES}"
 
 
 def applies(project: Project) -> Iterator[str]:
     patchset = project.patchset()
-    paths = patchset.paths()
+    names = list(patchset.patches)
+    runs = {"the series": names}
+    for name in names:
+        stack = project.manifest.stack_of(name)
+        runs[f"stack {stack.number} on what it needs"] = _up_to(project, names, name)
+        if stack.independent:
+            runs[f"{name} alone"] = [name]
+    for label, run in list(runs.items()):  # one that starts another adds nothing
+        if any(other[: len(run)] == run for k, other in runs.items() if k != label):
+            del runs[label]
+
     for version in patchset.releases:
-        release = project.release(version)
-        with scratch_repository() as git:
-            present = [path for path in paths if (release / path).is_file()]
-            git.write({path: (release / path).read_bytes() for path in present})
-            commit(git, project, version)
-            for name, patch in patchset.patches.items():
-                for problem in misplaced(patch, git.directory):
-                    yield f"{version}: {name}: {problem}"
-                try:
-                    git("am", stdin=patch, env=project.manifest.identity)
-                except GitError as error:
-                    yield f"{version}: {name}: {error}"
-                    break
-            else:
-                print(f"applies to {version}", flush=True)
+        release, problems = project.release(version), []
+        for label, run in runs.items():
+            patches = {name: patchset.patches[name] for name in run}
+            try:
+                patched_files(patches, lambda path: read(release / path))
+            except ToolError as error:
+                problems.append(f"{version}, {label}: {error}")
+        print(f"{'does not apply' if problems else 'applies'} to {version}", flush=True)
+        yield from problems
 
 
-def own_tests(project: Project, python: Path) -> Iterator[str]:
-    """Runs each patch's tests with the series applied up to it, and no further.
-
-    ``python`` has an unpatched torch, which is left as it is: the patches go into a
-    tree of links to its files.
+def own_tests(
+    project: Project, python: Path, stacks: Collection[int] = ()
+) -> Iterator[str]:
+    """Runs each patch's tests on an overlay of ``python``'s torch that has that patch,
+    what it needs, and nothing else. ``stacks`` selects some; the default is all.
     """
-    patchset = project.patchset()
-    find = "import importlib.util as u; print(u.find_spec('torch').origin)"
-    origin = subprocess.check_output([python, "-c", find], text=True)
-    installed = Path(origin.strip()).parent
-    with tempfile.TemporaryDirectory(dir=project.root / "build") as scratch:
-        tree = Path(scratch)
-        shutil.copytree(installed, tree / "torch", copy_function=_link_or_copy)
-        # torch finds its libraries, and those of CUDA, beside itself.
-        for sibling in installed.parent.glob("nvidia*"):
-            (tree / sibling.name).symlink_to(sibling)
-        # Keeps pytest from looking further up, where it would find our own settings.
-        (tree / "pytest.ini").touch()
-        for name, patch in patchset.patches.items():
-            Git(tree)("apply", stdin=patch)  # replaces files, so links are not written
-            tests = list(filter(_TEST_FILE.search, touched(patch)))
-            print(f"{name}: {' '.join(tests) or 'has no tests'}", flush=True)
+    if unknown := sorted(set(stacks).difference(project.manifest.stacks)):
+        raise ToolError(f"the manifest has no [stack {unknown[0]}]")
+    patches = project.patchset().patches
+    site = _site(python)
+    for name, patch in patches.items():
+        stack = project.manifest.stack_of(name)
+        if stacks and stack.number not in stacks:
+            continue
+        tests = list(filter(_TEST_FILE.search, touched(patch)))
+        print(f"{name}: {' '.join(tests) or 'has no tests'}", flush=True)
+        if not tests:
+            continue
+        run = [name] if stack.independent else _up_to(project, list(patches), name)
+        with tempfile.TemporaryDirectory(prefix="torch-knapsack-") as scratch:
+            overlay(site, Path(scratch))
+            apply_patches(Path(scratch), map(patches.__getitem__, run))
+            # Keeps pytest from looking further up for settings.
+            Path(scratch, "pytest.ini").touch()
             env = dict(os.environ, PYTHONPATH=scratch)
             command = [python, "-m", "pytest", "-q", "-n", "2", *tests]
-            if tests and subprocess.run(command, cwd=tree, env=env).returncode != 0:
-                yield f"{name} fails its tests on top of the earlier patches"
+            if subprocess.run(command, cwd=scratch, env=env).returncode != 0:
+                below = " ".join(other[:3] for other in run[:-1]) or "stock"
+                yield f"{name} fails its tests on top of {below}"
 
 
-def _link_or_copy(source: str, target: str) -> None:
-    try:
-        os.link(source, target)
-    except OSError:
-        shutil.copy2(source, target)
+def _up_to(project: Project, names: list[str], last: str) -> list[str]:
+    """The stacks that a patch's stack needs, then its own as far as that patch."""
+    stack_of = project.manifest.stack_of
+    wanted = {stack_of(last).number, *stack_of(last).needs}
+    return [n for n in names[: names.index(last) + 1] if stack_of(n).number in wanted]
+
+
+def _site(python: Path) -> Path:
+    code = "from torch_knapsack.wheel import find_site; print(find_site())"
+    tools = Path(__file__).parents[1]
+    result = subprocess.run(
+        [python, "-c", code], cwd=tools, capture_output=True, text=True
+    )
+    if result.returncode != 0:
+        raise ToolError(f"cannot find the torch of {python}:\n{result.stderr}")
+    return Path(result.stdout.strip())

@@ -1,9 +1,8 @@
-"""Reads patches/manifest.ini, which says what goes into each patch."""
+"""Reads patches/manifest.ini: the series' settings, and its stacks."""
 
 import configparser
 import email.utils
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -15,13 +14,11 @@ DEFAULT_CONTEXT_LINES = 3
 
 
 @dataclass(frozen=True)
-class Entry:
-    files: list[str]  # patterns of our own files
-    context_lines: dict[str, int]  # pattern -> lines; the last match wins
-
-    def context_for(self, path: str) -> int:
-        matches = [n for p, n in self.context_lines.items() if fnmatchcase(path, p)]
-        return matches[-1] if matches else DEFAULT_CONTEXT_LINES
+class Stack:
+    number: int
+    subject: str
+    needs: frozenset[int]  # directly or not
+    independent: bool  # each patch must also stand alone on stock PyTorch
 
 
 @dataclass(frozen=True)
@@ -29,7 +26,8 @@ class Manifest:
     identity: dict[str, str]  # git's variables for the author and the date
     roots: list[str]  # the directories that hold our own files
     splices: dict[str, str]  # our file -> the upstream function that it replaces
-    entries: dict[str, Entry]
+    context: list[tuple[str, int]]  # (pattern, lines); the last match wins
+    stacks: dict[int, Stack]
 
     @classmethod
     def load(cls, path: Path) -> "Manifest":
@@ -38,7 +36,8 @@ class Manifest:
             parser.read_string(path.read_text(encoding="utf-8"), str(path))
             name, address = email.utils.parseaddr(parser.get("series", "author"))
             fields = dict(NAME=name, EMAIL=address, DATE=parser.get("series", "date"))
-            splices = parser.get("series", "splice", fallback="").split()
+            series = parser["series"]
+            _require_known(series, "author", "date", "roots", "splice", "context")
             return cls(
                 identity={
                     f"GIT_{role}_{field}": value
@@ -46,47 +45,52 @@ class Manifest:
                     for field, value in fields.items()
                 },
                 roots=parser.get("series", "roots").split(),
-                splices=dict(splice.split("::") for splice in splices),
-                entries={
-                    section: _entry(parser[section])
-                    for section in parser.sections()
-                    if section != "series"
-                },
+                splices=dict(s.split("::") for s in series.get("splice", "").split()),
+                context=_context(series.get("context", "")),
+                stacks=_stacks(parser),
             )
         except (OSError, ValueError, configparser.Error) as error:
             raise ToolError(f"cannot read {path}: {error}") from None
 
-    def owner(self, path: str) -> str | None:
-        """The name of the patch that holds one of our files."""
-        owners = [
-            name
-            for name, entry in self.entries.items()
-            if any(fnmatchcase(path, pattern) for pattern in entry.files)
-        ]
-        if len(owners) > 1:
-            raise ToolError(f"the manifest puts {path} in {' and '.join(owners)}")
-        return owners[0] if owners else None
+    def context_for(self, path: str) -> int:
+        matches = [n for pattern, n in self.context if fnmatchcase(path, pattern)]
+        return matches[-1] if matches else DEFAULT_CONTEXT_LINES
 
-    def gaps(self, paths: Iterable[str]) -> list[str]:
-        """Our files that no patch holds, and patterns that match no file."""
-        paths = list(paths)
-        return [f"{p} is in no patch" for p in paths if self.owner(p) is None] + [
-            f"[{name}] lists {pattern}, which matches none of our files"
-            for name, entry in self.entries.items()
-            for pattern in entry.files
-            if not any(fnmatchcase(path, pattern) for path in paths)
-        ]
+    def stack_of(self, name: str) -> Stack:
+        if not re.fullmatch(r"\d{3}-[a-z0-9_-]+(\.patch)?", name):
+            raise ToolError(f"{name} is not a patch's name, such as 101-my-change")
+        if int(name[0]) not in self.stacks:
+            raise ToolError(f"{name}: the manifest has no [stack {name[0]}]")
+        return self.stacks[int(name[0])]
 
 
-def _entry(section: configparser.SectionProxy) -> Entry:
-    if not re.fullmatch(r"[a-z0-9][a-z0-9_-]*", section.name):
-        raise ValueError(f"[{section.name}]: use a-z, 0-9, _ and - in a patch's name")
-    if unknown := sorted(set(section) - {"files", "context"}):
+def _require_known(section: configparser.SectionProxy, *keys: str) -> None:
+    if unknown := sorted(set(section).difference(keys)):
         raise ValueError(f"[{section.name}] has an unknown key, {unknown[0]}")
-    context_lines = {}
-    for line in filter(None, section.get("context", "").splitlines()):
-        lines, *patterns = line.split()
-        if lines not in ("1", "2", "3"):
-            raise ValueError(f"[{section.name}]: context is 1, 2 or 3, not {lines}")
-        context_lines.update(dict.fromkeys(patterns or ["*"], int(lines)))
-    return Entry(section.get("files", "").split(), context_lines)
+
+
+def _context(value: str) -> list[tuple[str, int]]:
+    rules = []
+    for lines, *patterns in filter(None, map(str.split, value.splitlines())):
+        if int(lines) < 1:
+            raise ValueError("plain `git apply` needs at least one line of context")
+        rules += [(pattern, int(lines)) for pattern in patterns or ["*"]]
+    return rules
+
+
+def _stacks(parser: configparser.ConfigParser) -> dict[int, Stack]:
+    stacks: dict[int, Stack] = {}
+    for name in sorted(set(parser.sections()) - {"series"}):
+        if not re.fullmatch(r"stack \d", name):
+            raise ValueError(f"[{name}] is neither [series] nor [stack DIGIT]")
+        _require_known(parser[name], "subject", "needs", "independent")
+        direct = frozenset(map(int, parser.get(name, "needs", fallback="").split()))
+        if unknown := sorted(direct.difference(stacks)):
+            raise ValueError(f"[{name}] needs {unknown[0]}, which is no earlier stack")
+        stacks[int(name[-1])] = Stack(
+            number=int(name[-1]),
+            subject=parser.get(name, "subject"),
+            needs=direct.union(*(stacks[number].needs for number in direct)),
+            independent=parser.getboolean(name, "independent", fallback=False),
+        )
+    return stacks

@@ -1,7 +1,9 @@
 """Puts a file of our definitions into upstream's file of the same name."""
 
 import ast
+import io
 import sys
+from typing import NamedTuple
 
 from torch_knapsack.errors import ToolError
 
@@ -9,32 +11,54 @@ from torch_knapsack.errors import ToolError
 _Import = ast.Import | ast.ImportFrom
 
 
-def splice(upstream: str, ours: str, function: str) -> str:
-    """Merges our imports into upstream's, and replaces ``function`` by our body.
+class Parts(NamedTuple):
+    """A spliced file, or upstream's own, in the order of its text."""
 
-    What precedes our first import describes the file in this repository, and is
-    left out.
+    head: str  # the docstring and the imports
+    theirs: str  # the definitions of upstream's that stay
+    body: str
+
+
+def splice(upstream: str, ours: str, function: str) -> str:
+    """Our docstring, both files' imports, then upstream's definitions, in which our
+    body replaces ``function``. Comments above our imports are left out.
     """
-    their_module = ast.parse(upstream)
+    their_module, our_module = ast.parse(upstream), ast.parse(ours)
     their_imports = _leading_imports(their_module)
-    our_imports = _leading_imports(ast.parse(ours))
-    last = their_module.body[-1]
-    if not isinstance(last, ast.FunctionDef) or last.name != function:
-        raise ToolError(f"{function} is not the last definition in upstream's file")
+    our_imports = _leading_imports(our_module)
     if not their_imports or not our_imports:
         raise ToolError("both files must start with their imports")
 
-    lines = upstream.splitlines(keepends=True)
-    start = min(node.lineno for node in [last, *last.decorator_list])
-    body = ours.splitlines(keepends=True)[our_imports[-1].end_lineno :]
-    return "".join(
-        [
-            *lines[: their_imports[0].lineno - 1],
-            _format_imports(their_imports + our_imports),
-            *lines[their_imports[-1].end_lineno : start - 1],
-            "".join(body).lstrip("\n"),
-        ]
-    )
+    docstring = ""
+    if ast.get_docstring(our_module) is not None:
+        docstring = f"{ast.get_source_segment(ours, our_module.body[0])}\n\n"
+    head = docstring + "".join(_lines(upstream)[: their_imports[0].lineno - 1])
+    head += _format_imports(their_imports + our_imports)
+    body = "".join(_lines(ours)[our_imports[-1].end_lineno :]).lstrip("\n")
+    return f"{head}{split(upstream, upstream, function).theirs}\n\n{body}"
+
+
+def split(text: str, upstream: str, function: str) -> Parts:
+    """Takes apart any version of the file: ``upstream`` itself, or a patched one."""
+    *kept, last = ast.parse(upstream).body
+    if getattr(last, "name", None) != function:
+        raise ToolError(f"{function} is not the last definition in upstream's file")
+    module = ast.parse(text)
+    if not (imports := _leading_imports(module)):
+        raise ToolError("the file must start with its imports")
+    start = end = imports[-1].end_lineno
+    if boundary := getattr(kept[-1], "name", None):
+        ends = [n.end_lineno for n in module.body if getattr(n, "name", "") == boundary]
+        if not ends:
+            raise ToolError(f"upstream's {boundary} is gone")
+        end = ends[0]
+    lines = _lines(text)
+    return Parts(*map("".join, (lines[:start], lines[start:end], lines[end:])))
+
+
+def _lines(text: str) -> list[str]:
+    # str.splitlines also breaks at characters that the parser does not count.
+    return io.StringIO(text).readlines()
 
 
 def _leading_imports(module: ast.Module) -> list[_Import]:

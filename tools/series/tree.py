@@ -1,4 +1,4 @@
-"""build/series: the git tree in which messages and upstream's files are edited."""
+"""build/series: the git tree in which the series is edited, a commit per patch."""
 
 import re
 import shutil
@@ -6,6 +6,7 @@ import shutil
 from torch_knapsack.errors import ToolError
 from torch_knapsack.git import Git
 from .mbox import Change, commit, parse, render
+from .own_files import with_own_files
 from .project import Project
 
 
@@ -35,7 +36,7 @@ def edit(project: Project) -> None:
     commit(git, project, f"PyTorch {project.patchset().pin}")
     git("tag", "base")
     for change in changes:
-        git.write(change.edits)
+        git.write(change.files)
         commit(git, project, f"{change.message}\n\nPatch: {change.name}")
     _mark_synced(git, project)
 
@@ -56,16 +57,23 @@ def export(project: Project, *, force: bool = False) -> None:
                 "or overwrite patches/ with `make patches FORCE=1`"
             )
         edit(project)  # the tree is merely behind, as after a pull
-    _write(project, render(project, _read(git, project)))
+    committed = _read(git)
+    changes = with_own_files(project, committed)
+    _write(project, render(project, changes))
+    if head != git("rev-parse", "HEAD"):  # an edit may have been made in the wrong tree
+        for old, new in zip(committed, changes):
+            for path, _ in sorted(old.files.items() - new.files.items()):
+                print(f"note: {old.name} takes {path} from the work tree")
     _mark_synced(git, project)
 
 
 def regenerate(project: Project) -> dict[str, bytes]:
     """What patches/ should hold, given its own hunks and our files of today."""
-    return render(project, parse(project, project.patchset().patches))
+    changes = parse(project, project.patchset().patches)
+    return render(project, with_own_files(project, changes))
 
 
-def _read(git: Git, project: Project) -> list[Change]:
+def _read(git: Git) -> list[Change]:
     changes = []
     for revision in git("rev-list", "--reverse", "base..HEAD").split():
         message = git("log", "-1", "--format=%B", revision)
@@ -73,18 +81,12 @@ def _read(git: Git, project: Project) -> list[Change]:
         names = _NAME_LINE.findall(message)
         if len(names) != 1:
             raise ToolError(f'commit "{subject}" needs one line "Patch: NAME"')
-        rows = git.paths(
-            "diff", "--name-status", "--no-renames", f"{revision}~", revision
-        )
-        for status, path in zip(rows[::2], rows[1::2]):
-            if status != "M":
-                raise ToolError(
-                    f'commit "{subject}" adds or deletes {path}. A new file goes in '
-                    f"{project.root}, and is listed in the manifest"
-                )
-        edits = {path: git.raw("show", f"{revision}:{path}") for path in rows[1::2]}
+        diff = ("diff", "--name-only", "--no-renames", f"{revision}~", revision)
+        if deleted := git.paths(*diff, "--diff-filter=D"):
+            raise ToolError(f'commit "{subject}" deletes {deleted[0]}: no patch may')
+        files = {p: git.raw("show", f"{revision}:{p}") for p in git.paths(*diff)}
         message = git("stripspace", stdin=_NAME_LINE.sub("", message).encode())
-        changes.append(Change(names[0], message, edits))
+        changes.append(Change(names[0], message, files))
     return changes
 
 

@@ -82,6 +82,11 @@ class Install:
                 )
             return f"{self}: applied, series {record.series}"
 
+    def originals(self) -> _Contents:
+        """The stock content of each file in the record; None for one that we added."""
+        with locked(self.site):
+            return self._stock(Record.load(self.site / _RECORD), [])
+
     def __str__(self) -> str:
         return f"torch {wheel.version(self.site) or '(no version)'} in {self.site}"
 

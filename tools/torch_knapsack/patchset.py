@@ -3,12 +3,14 @@
 import functools
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from . import files
 from .errors import ToolError
 from .git import GitError, scratch_repository
+from .hunks import misplaced
 
 
 @dataclass(frozen=True)
@@ -51,15 +53,31 @@ class PatchSet:
 
         ``read`` gives a file's content before the first, or None if there is none.
         """
-        paths = self.paths(prefix)
-        with scratch_repository() as git:
-            git.write({p: data for p in paths if (data := read(p)) is not None})
-            for name, data in self.patches.items():
-                try:
-                    git("apply", f"--include={prefix}*", stdin=data)
-                except GitError as error:
-                    raise ToolError(f"{name} does not apply: {error}") from None
-            return {path: (git.directory / path).read_bytes() for path in paths}
+        return patched_files(self.patches, read, prefix)
+
+
+def patched_files(
+    patches: Mapping[str, bytes], read: Callable[[str], bytes | None], prefix: str = ""
+) -> dict[str, bytes]:
+    """Plain `git apply` on copies, provided that each hunk matches one place only."""
+    paths = sorted({p for data in patches.values() for p in touched(data)})
+    paths = [path for path in paths if path.startswith(prefix)]
+    with scratch_repository() as git:
+        git.write({p: data for p in paths if (data := read(p)) is not None})
+        for name, data in patches.items():
+            require_placed(name, data, lambda path: files.read(git.directory / path))
+            try:
+                git("apply", f"--include={prefix}*", stdin=data)
+            except GitError as error:
+                raise ToolError(f"{name} does not apply: {error}") from None
+        return {path: (git.directory / path).read_bytes() for path in paths}
+
+
+def require_placed(
+    name: str, patch: bytes, read: Callable[[str], bytes | None]
+) -> None:
+    if problems := list(misplaced(patch, read)):
+        raise ToolError("\n  ".join([f"{name} does not apply:", *problems]))
 
 
 @dataclass(frozen=True)
