@@ -214,6 +214,12 @@ class TestSeries(ToolTestCase):
             self.problems(checks.applies), "^1, the series: 202.*\n.*matches 2 places"
         )
 
+    def test_file_that_is_empty_or_lacks_a_final_newline_can_grow(self):
+        for number, content in enumerate([b"", b"x = 1", b"x = 1\ny = 2\n"], 301):
+            self.add_ours(f"{number}-grow", {"torch/sub/__init__.py": content})
+        self.assertEqual(self.problems(checks.applies), "")
+        self.assertEqual(self.problems(checks.current), "")
+
     def test_independent_patch_must_apply_alone(self):
         self.add("203-again", {"torch/plan.py": PLAN.replace(b"d", b"DD")})
         tree.export(self.project)

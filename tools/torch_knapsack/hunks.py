@@ -23,7 +23,7 @@ def misplaced(patch: bytes, read: Callable[[str], bytes | None]) -> Iterator[str
         old_name = re.search(rb"^--- a/(.*?)\t?$", head, flags=re.MULTILINE)
         if old_name is None or (content := read(old_name[1].decode())) is None:
             continue
-        text = b"\n" + content.removesuffix(b"\n") + b"\n"
+        text = (b"\n" + content).removesuffix(b"\n") + b"\n"
         for hunk in hunks:
             if header := _HEADER.match(hunk):
                 if (count := _matches(header, text)) != 1:
