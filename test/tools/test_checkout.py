@@ -5,9 +5,11 @@ import shutil
 import unittest
 
 from tool_fixtures import (
+    BLOCK,
     commit,
     IDENTITY,
     killed_at,
+    make_block_series,
     make_series,
     NEW,
     OLD,
@@ -116,7 +118,26 @@ class TestCheckout(ToolTestCase):
 
     def test_unknown_version_is_refused(self):
         self.git.write({"version.txt": b"2.12.0a0\n"})
-        self.assertRefused("2.12.0a0 is not supported", self.checkout.apply, self.new)
+        message = "2.12.0a0 is not supported.*--untested"
+        self.assertRefused(message, self.checkout.apply, self.new)
+
+    def test_untested_takes_any_version_and_says_that_nothing_was_run(self):
+        self.git.write({"version.txt": b"3.0.0a0\n"})
+        commit(self.git, "main")
+        before, expected = state(self.root), self.after_git_am()
+        self.assertIn("no self-check", self.checkout.apply(self.new, untested=True))
+        self.assertEqual(state(self.root), expected)
+        self.assertIn(": applied", self.checkout.status(self.new))
+        self.checkout.revert()
+        self.assertEqual(state(self.root), before)
+
+    def test_hunk_that_matches_twice_is_refused(self):
+        series = make_block_series(self.tmp / "block")
+        self.git.write({"torch/plan.py": BLOCK * 2})
+        commit(self.git, "twice")
+        self.assertRefused(
+            "matches 2 places", lambda: self.checkout.apply(series, untested=True)
+        )
 
     def test_rebase_in_progress_is_refused(self):
         (self.root / ".git/rebase-merge").mkdir()

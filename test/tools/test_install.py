@@ -116,7 +116,7 @@ class TestInstall(ToolTestCase):
     def test_unknown_version_is_refused(self):
         for version in ("2.12.0", "2.16.0.dev20260101+cpu"):
             install_torch(self.site, version)
-            message = f"{version[:6]}.* is not supported.*2.13.0, 2.16.0"
+            message = f"{version[:6]}.* is not supported.*2.13.0, 2.16.0.*--untested"
             self.assertRefused(message, self.install.apply, self.new)
 
     def test_edit_by_hand_before_apply_is_refused(self):

@@ -7,9 +7,8 @@ import sys
 import unittest
 import zipfile
 
-from tool_fixtures import commit, ROOT, snapshot, ToolTestCase, write
+from tool_fixtures import commit, copy_real_torch, ROOT, snapshot, ToolTestCase, write
 
-from torch_knapsack import wheel
 from torch_knapsack.git import Git
 from torch_knapsack.patchset import PatchSet
 
@@ -26,19 +25,8 @@ class TestPackaging(ToolTestCase):
         self.patchset = PatchSet.load(self.source / "patches")
         self.target = self.tmp / "target"
 
-        real, self.site = wheel.find_site(), self.tmp / "site"
-        shipped = wheel.shipped_hashes(real)
-        paths = [
-            "torch/__init__.py",
-            "torch/version.py",
-            *self.patchset.paths("torch/"),
-        ]
-        for path in filter(shipped.__contains__, paths):
-            original = real / ".torch-knapsack/originals" / path
-            source = original if original.exists() else real / path
-            write(self.site, {path: source.read_bytes()})
-        for info in real.glob("torch-*.dist-info"):
-            shutil.copytree(info, self.site / info.name)
+        self.site = self.tmp / "site"
+        copy_real_torch(self.site, self.patchset.paths("torch/"))
 
     def run_python(self, *args, path=()):
         env = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, path))}

@@ -4,13 +4,17 @@ import base64
 import hashlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
 import unittest
 from pathlib import Path
 
+from torch_knapsack import wheel
+from torch_knapsack.files import read
 from torch_knapsack.git import Git, scratch_repository
+from torch_knapsack.install import Install
 from torch_knapsack.patchset import PatchSet
 
 
@@ -34,6 +38,10 @@ NEW = [
     {"torch/plan.py": b"budget = 3\n", "torch/ac/new.py": b"new = 2\n"},
     {"torch/config.py": b"solver = 'ours'\n", "test/test_new.py": b"pass\n"},
 ]
+
+# A hunk that changes the middle line of this file has no reason to prefer one copy of
+# the block around it to another.
+BLOCK = b"top\na\nb\nc\nmiddle\nd\ne\nf\nbottom\n"
 
 # Runs the command line, and dies with no clean-up before its Nth step that can change
 # a file.
@@ -95,9 +103,23 @@ def install_torch(site, version="2.13.0+cpu", files=STOCK):
     write(site, files)
 
 
-def make_series(directory, steps):
+def copy_real_torch(site, paths):
+    """The stock version of those ``paths`` that the installed torch has, and what
+    identifies it.
+    """
+    real = wheel.find_site()
+    originals = Install(real).originals()
+    for path in ("torch/__init__.py", "torch/version.py", *paths):
+        content = originals[path] if path in originals else read(real / path)
+        if content is not None:
+            write(site, {path: content})
+    for info in real.glob("torch-*.dist-info"):
+        shutil.copytree(info, site / info.name)
+
+
+def make_series(directory, steps, stock=STOCK):
     with scratch_repository() as git:
-        git.write(STOCK)
+        git.write(stock)
         commit(git, "base")
         for number, files in enumerate(steps, 1):
             git.write(files)
@@ -110,6 +132,11 @@ def make_series(directory, steps):
         json.dumps({"pin": "2.16.0", "releases": releases})
     )
     return PatchSet.load(directory)
+
+
+def make_block_series(directory):
+    edit = {"torch/plan.py": BLOCK.replace(b"middle", b"ours")}
+    return make_series(directory, [edit], {"torch/plan.py": BLOCK})
 
 
 def start(*args, pythonpath=()):

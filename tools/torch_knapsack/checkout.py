@@ -4,6 +4,7 @@ The commits are built without touching the work tree. Then the files are replace
 HEAD moves last; until it has, a ref names the goal, so that a killed run can be undone.
 """
 
+import functools
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +13,7 @@ from . import wheel
 from .errors import ToolError
 from .files import locked, read, replace_all, require_writable
 from .git import Git, GitError
-from .patchset import PatchSet, read_mail
+from .patchset import PatchSet, read_mail, require_placed
 
 
 _TRAILER = "Torch-Knapsack"
@@ -39,12 +40,17 @@ class Checkout:
         self.root = self.git.directory
         self._git_dir = Path(self.git("rev-parse", "--absolute-git-dir"))
 
-    def apply(self, patchset: PatchSet) -> str:
+    def apply(self, patchset: PatchSet, *, untested: bool = False) -> str:
+        """``untested`` takes any version. A checkout may be unbuilt, or built from
+        other sources than it now has, so there is no self-check.
+        """
         with locked(self.root):
             found = (read(self.root / "version.txt") or b"").decode().strip()
             found = found or wheel.version(self.root) or "(no version.txt)"
-            # A release's tag has "2.16.0a0" in version.txt.
-            patchset.require_release(re.sub(r"(a0)?(\+.*)?$", "", found), found=found)
+            if not untested:
+                # A release's tag has "2.16.0a0" in version.txt.
+                release = re.sub(r"(a0)?(\+.*)?$", "", found)
+                patchset.require_release(release, found=found)
             self._prepare()
             applied = self._applied()
             if applied and applied.matches(patchset):
@@ -52,9 +58,11 @@ class Checkout:
                 return f"{self.root}: series {patchset.digest} is already applied"
             base = self._base(applied) if applied else self._head()
             self._move_to(self._commit_series(base, patchset), "apply")
+            note = "; a checkout gets no self-check, so run the series' tests"
             return (
                 f"{self.root}: {'upgraded to' if applied else 'applied'} series "
                 f"{patchset.digest} ({len(patchset.patches)} commits)"
+                f"{note if untested else ''}"
             )
 
     def revert(self) -> str:
@@ -146,6 +154,7 @@ class Checkout:
         try:
             self.git("read-tree", parent, env=env)
             for name, patch in patchset.patches.items():
+                require_placed(name, patch, functools.partial(self._blob, parent))
                 options = ["--cached", "--whitespace=nowarn", "--no-ignore-whitespace"]
                 try:
                     self.git("apply", *options, stdin=patch, env=env)
@@ -166,6 +175,12 @@ class Checkout:
         finally:
             index.unlink(missing_ok=True)
         return parent
+
+    def _blob(self, commit: str, path: str) -> bytes | None:
+        try:
+            return self.git.raw("cat-file", "blob", f"{commit}:{path}")
+        except GitError:
+            return None
 
     def _patch_id(self, old: str, new: str) -> str:
         # Without context, so that the id survives a rebase.

@@ -23,9 +23,12 @@ def _run_series_command(args: argparse.Namespace) -> int:
     target = Checkout(args.into) if args.into else Install(args.site or find_site())
     if args.command == "revert":
         print(target.revert())
+        return 0
+    patchset = PatchSet.load(args.patches or bundled_directory())
+    if args.command == "apply":
+        print(target.apply(patchset, untested=args.untested))
     else:
-        action = target.apply if args.command == "apply" else target.status
-        print(action(PatchSet.load(args.patches or bundled_directory())))
+        print(target.status(patchset))
     return 0
 
 
@@ -57,6 +60,13 @@ def _parser() -> argparse.ArgumentParser:
                 type=Path,
                 metavar="DIR",
                 help="use this series instead of the bundled one",
+            )
+        if name == "apply":
+            command.add_argument(
+                "--untested",
+                action="store_true",
+                help="take any version on which every hunk matches; an install must "
+                "then pass a self-check, or is put back as it was",
             )
     sweep_cli.add_commands(subparsers)
     return parser

@@ -2,13 +2,16 @@
 
 The record is written before any file that it describes. So wherever a run is killed,
 each file is either stock or one that the record knows, and the next run, whichever
-command it is, starts from the stock files and converges on its own goal.
+command it is, starts from the stock files and converges on its own goal. The
+record names a series only after the last step, which may be the self-check.
 """
 
+import functools
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 
-from . import wheel
+from . import self_check, wheel
 from .errors import ToolError
 from .files import locked, read, replace_all, require_writable
 from .patchset import PatchSet
@@ -24,13 +27,18 @@ _STAGING = f"{_STATE}/staging"
 _Contents = dict[str, bytes | None]
 
 
+def _release(version: str) -> str:
+    return version.partition("+")[0]
+
+
 class Install:
     def __init__(self, site: Path) -> None:
         self.site = site.resolve()
         if not (self.site / "torch").is_dir() and not (self.site / _STATE).is_dir():
             raise ToolError(f"there is no torch package in {self.site}")
 
-    def apply(self, patchset: PatchSet) -> str:
+    def apply(self, patchset: PatchSet, *, untested: bool = False) -> str:
+        """``untested`` takes any version, provided that it passes the self-check."""
         with locked(self.site):
             version = wheel.version(self.site)
             if version is None:
@@ -38,7 +46,8 @@ class Install:
                     f"{self.site / 'torch'} is not an installed PyTorch: it has no "
                     "version. For a source checkout, use --into"
                 )
-            patchset.require_release(version.split("+")[0], found=version)
+            if not untested:
+                patchset.require_release(_release(version), found=version)
             record = Record.load(self.site / _RECORD)
             stock = self._stock(record, patchset.paths(_PREFIX))
             patched = patchset.patched(stock.get, _PREFIX)
@@ -47,13 +56,17 @@ class Install:
                 for path, content in patched.items()
             }
             goal = Record(version, patchset.digest, files)
+            check = functools.partial(self._check, goal) if untested else None
+            note = "; the self-check passed" if untested else ""
             if record == goal and self._intact(goal):
                 shutil.rmtree(self.site / _STAGING, ignore_errors=True)  # after a kill
-                return f"{self}: series {patchset.digest} is already applied"
-            self._converge(record, goal, stock, {**stock, **patched})
+                if check is not None:
+                    check()
+                return f"{self}: series {patchset.digest} is already applied{note}"
+            self._converge(record, goal, stock, {**stock, **patched}, check)
             is_upgrade = record and record.series not in (None, goal.series)
             verb = "upgraded to" if is_upgrade else "applied"
-            return f"{self}: {verb} series {patchset.digest} ({len(files)} files)"
+            return f"{self}: {verb} series {patchset.digest} ({len(files)} files){note}"
 
     def revert(self) -> str:
         with locked(self.site):
@@ -70,7 +83,9 @@ class Install:
             self._stock(record, patchset.paths(_PREFIX))  # reports edits by hand
             if record is None:
                 return f"{self}: not applied"
-            advice = "Run `torch-knapsack apply` or `torch-knapsack revert`"
+            tested = _release(wheel.version(self.site) or "") in patchset.releases
+            apply = f"`torch-knapsack apply{'' if tested else ' --untested'}`"
+            advice = f"Run {apply} or `torch-knapsack revert`"
             if record.series is None:
                 return f"{self}: interrupted half way. {advice}"
             if record.torch != wheel.version(self.site) or not self._intact(record):
@@ -78,9 +93,10 @@ class Install:
             if record.series != patchset.digest:
                 return (
                     f"{self}: outdated: has series {record.series}, and "
-                    f"`torch-knapsack apply` would install {patchset.digest}"
+                    f"{apply} would install {patchset.digest}"
                 )
-            return f"{self}: applied, series {record.series}"
+            note = "" if tested else ", on an untested version"
+            return f"{self}: applied, series {record.series}{note}"
 
     def originals(self) -> _Contents:
         """The stock content of each file in the record; None for one that we added."""
@@ -89,6 +105,18 @@ class Install:
 
     def __str__(self) -> str:
         return f"torch {wheel.version(self.site) or '(no version)'} in {self.site}"
+
+    def _check(self, record: Record) -> None:
+        # The other files that the series adds may need optional packages.
+        paths = [
+            path
+            for path, entry in record.files.items()
+            if entry.original is not None or path.startswith("torch/_inductor/")
+        ]
+        try:
+            self_check.run(self.site, paths)
+        except ToolError as error:
+            raise ToolError(f"{self}: {error}\nPyTorch is left as it was") from None
 
     def _intact(self, record: Record) -> bool:
         return all(
@@ -132,18 +160,37 @@ class Install:
         return stock
 
     def _converge(
-        self, old: Record | None, new: Record | None, stock: _Contents, goal: _Contents
+        self,
+        old: Record | None,
+        new: Record | None,
+        stock: _Contents,
+        goal: _Contents,
+        check: Callable[[], None] | None = None,
     ) -> None:
-        """Brings the files to ``goal``, under a record that knows both states."""
+        """Brings the files to ``goal``, under a record that knows both states. They
+        go back if ``check`` then raises.
+        """
         require_writable(self.site / path for path in (_RECORD, *goal))
         files = {}
         for path, content in goal.items():
             hashes = {sha256(content), sha256(read(self.site / path))}
             hashes.discard(sha256(stock[path]))
             files[path] = FileRecord(sha256(stock[path]), sorted(filter(None, hashes)))
+        pending = Record(wheel.version(self.site), None, files)
+        affected = (*goal, *(f"{_ORIGINALS}/{path}" for path in stock), _RECORD)
+        before = {path: read(self.site / path) for path in affected}
         try:
-            self._write({}, Record(wheel.version(self.site), None, files), stock)
-            self._write(goal, new, stock)
+            self._write({}, pending, stock)
+            if check is None:
+                self._write(goal, new, stock)
+                return
+            self._write(goal, pending, stock)
+            try:
+                check()
+                self._write({}, new, stock)
+            except BaseException:
+                replace_all(self.site, before, self.site / _STAGING)
+                raise
         except BaseException:
             # The earlier record may come back only if the earlier files did.
             if old is not None and self._intact(old):

@@ -38,7 +38,8 @@ class PatchSet:
         if release not in self.releases:
             raise ToolError(
                 f"PyTorch {found} is not supported. The series applies to "
-                f"{', '.join(self.releases)}"
+                f"{', '.join(self.releases)}. To try it on this version, run "
+                "`torch-knapsack apply --untested`"
             )
 
     def paths(self, prefix: str = "") -> list[str]:

@@ -20,7 +20,7 @@ class FileRecord:
 @dataclass(frozen=True)
 class Record:
     torch: str | None
-    series: str | None  # None while files are being replaced
+    series: str | None  # None while files are being replaced, or checked
     files: dict[str, FileRecord]
 
     @classmethod

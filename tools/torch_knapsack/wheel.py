@@ -38,10 +38,12 @@ def shipped_hashes(site: Path) -> dict[str, str]:
         if installed and distribution.version.split("+")[0] == installed.split("+")[0]:
             # Distribution.files leaves out deleted files from Python 3.12 on.
             rows = distribution.read_text("RECORD") or ""
-            return {
+            hashes = {
                 path: base64.urlsafe_b64decode(f"{value}=").hex()
                 for path, value in re.findall(r"(?m)^(.+),sha256=([\w-]{43}),", rows)
             }
+            # The list of an editable install has only the files that point to it.
+            return hashes if "torch/version.py" in hashes else {}
     return {}
 
 
