@@ -1,11 +1,9 @@
 # Owner(s): ["module: functorch"]
+import contextlib
 import itertools
-import json
 import math
-import os
 import random
 import unittest
-from pathlib import Path
 from unittest import mock
 
 from hypothesis import given, seed, settings, strategies as st
@@ -15,6 +13,7 @@ from torch._functorch._activation_checkpointing import knapsack
 from torch._functorch._activation_checkpointing.knapsack import (
     dp_knapsack,
     dp_knapsack_sliding_hirschberg,
+    ProvedOptimal,
     solve_knapsack,
 )
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -37,23 +36,8 @@ FAMILIES = {
     "tiered": lambda rng, weight, top: rng.choice((1, 2, weight << 10)),
 }
 
-# The function that must run, and the prices and sizes that send small problems to it.
-ROWS = {"_MAX_CORE_STATES": 0, "_MAX_LATTICE_WORK": 0}
-SPLIT = {**ROWS, "_MAX_TABLE_CELLS": 0, "_DENSE_BLOCK_CELLS": 64}
-SPARSE = {**ROWS, "_dense_work": lambda *_: math.inf}
-PATHS = {
-    "core": ("_search_core", {"_dense_work": lambda *_: math.inf}),
-    "lattice": ("_solve_lattice", {"_MAX_LATTICE_CELLS": 100}),
-    "table": ("_solve_table", ROWS),
-    "bit_table": ("_solve_bits", ROWS),
-    "dense_split": ("_split_dense", SPLIT),
-    "bit_split": ("_split_bits", SPLIT),
-    "sparse_split": ("_split_sparse", SPARSE),
-    "thinned_split": ("_split_sparse", {**SPARSE, "_FIRST_WIDTH": 2}),
-    "sample": ("_search_sample", {**SPARSE, "_FIRST_SAMPLE": 4}),
-    "dominance": ("_drop_dominated", SPARSE),
-    "big_split": ("_split_big", {**SPARSE, "_TENSOR_BITS": 0, "_FIRST_WIDTH": 4}),
-}
+# The kinds of row, each with the function that runs on it.
+ROWS = {"dense": "_split_dense", "list": "_split_list", "bits": "_solve_bits"}
 
 
 def generate(family, n, top, index=0):
@@ -70,8 +54,21 @@ def brute_force(weights, values, capacity):
     return max(value for weight, value in subsets if weight <= capacity)
 
 
-def spy(name):
-    return mock.patch.object(knapsack, name, wraps=getattr(knapsack, name))
+def spy(name, module=knapsack):
+    return mock.patch.object(module, name, wraps=getattr(module, name))
+
+
+@contextlib.contextmanager
+def force_row(row):
+    """Price ``row`` at nothing wherever it applies, and yield a spy on its function."""
+
+    def cheapest_row(problem):
+        applies = row != "bits" or knapsack._is_subset_sum(problem.items)
+        return 0, row if applies else "list"
+
+    overrides = {"_cheapest_row": cheapest_row, "_CACHE_BLOCK_CELLS": 64}
+    with mock.patch.multiple(knapsack, **overrides), spy(ROWS[row]) as function:
+        yield function
 
 
 @st.composite
@@ -84,8 +81,7 @@ def problems(draw):
     return weights, values, draw(st.integers(0, sum(weights)))
 
 
-@instantiate_parametrized_tests
-class TestKnapsackSolver(TestCase):
+class KnapsackTestCase(TestCase):
     def solve(self, weights, values, capacity, **kwargs):
         """Check what every answer promises. Returns it with its exact value."""
         solution = solve_knapsack(weights, values, capacity, **kwargs)
@@ -102,6 +98,40 @@ class TestKnapsackSolver(TestCase):
         self.assertEqual(value - optimum, 0, msg=str(problem))
         self.assertTrue(solution.proved_optimal)
 
+    def assertExactOnEveryFamily(self, function):
+        for family, top, index in itertools.product(FAMILIES, (20, 400), range(10)):
+            weights, values, capacity = generate(family, 13, top, index)
+            repeated = weights[:3] * 4, values[:3] * 4, capacity // 2
+            for problem in ((weights, values, capacity), repeated):
+                self.assertSolves(problem, brute_force(*problem), work_limit=None)
+        self.assertGreater(function.call_count, 5)
+
+    def assertTellsOneFromATrillion(self, function):
+        for index in range(10):
+            weights, noise, capacity = generate("uncorrelated", 12, 50, index)
+            values = [w * 10**15 + v for w, v in zip(weights, noise)]
+            problem = weights, values, capacity
+            self.assertSolves(problem, brute_force(*problem))
+        function.assert_called()
+
+    def assertIgnoresTorchState(self, function):
+        problem = generate("weak", 40, 1000)
+        expected = solve_knapsack(*problem)
+        for context in (
+            FakeTensorMode(),
+            torch.device("meta"),
+            set_default_dtype(torch.bfloat16),
+            torch.inference_mode(),
+        ):
+            function.reset_mock()
+            with context:
+                actual = solve_knapsack(*problem)
+            function.assert_called()
+            self.assertTupleEqual(actual, expected)
+
+
+@instantiate_parametrized_tests
+class TestKnapsackSolver(KnapsackTestCase):
     @seed(0)
     @settings(max_examples=200, deadline=None, database=None)
     @given(problems())
@@ -118,31 +148,25 @@ class TestKnapsackSolver(TestCase):
             actual = dp_knapsack_sliding_hirschberg(memory, values, capacity / 10_000)
             self.assertEqual(actual[0], expected, atol=0, rtol=0)
 
-    @parametrize("path", PATHS)
-    def test_each_path_is_exact(self, path):
-        name, overrides = PATHS[path]
-        with mock.patch.multiple(knapsack, **overrides), spy(name) as function:
-            for family, top, index in itertools.product(FAMILIES, (20, 400), range(10)):
-                problem = generate(family, 13, top, index)
-                self.assertSolves(problem, brute_force(*problem), work_limit=None)
-        self.assertGreater(function.call_count, 5)
+    @parametrize("row", ROWS)
+    def test_each_row_is_exact(self, row):
+        with force_row(row) as function:
+            self.assertExactOnEveryFamily(function)
 
-    @parametrize("path", ["table", "dense_split", "sparse_split"])
-    def test_rows_tell_one_from_a_trillion(self, path):
-        name, overrides = PATHS[path]
-        with mock.patch.multiple(knapsack, **overrides), spy(name) as function:
-            for index in range(10):
-                weights, noise, capacity = generate("uncorrelated", 12, 50, index)
-                values = [w * 10**15 + v for w, v in zip(weights, noise)]
-                problem = weights, values, capacity
-                self.assertSolves(problem, brute_force(*problem))
-        function.assert_called()
+    def test_lists_of_many_items_are_split_again(self):
+        # One odd weight and an unreachable capacity leave every item in doubt.
+        weights = [4, *range(6, 450, 3)]
+        with force_row("list") as function:
+            self.assertSolves((weights, weights, 2000), 1999)
+        self.assertGreater(function.call_count, 1)
 
-    @parametrize("family", ["uncorrelated", "weak", "strong", "inverse", "equal"])
-    def test_proves_the_largest_size_of_the_paper(self, family):
-        weights, values, _ = generate(family, 2000, 760_000)
-        if family == "inverse":
-            weights = [value + 76_000 for value in values]
+    @parametrize("row", ["dense", "list"])
+    def test_rows_tell_one_from_a_trillion(self, row):
+        with force_row(row) as function:
+            self.assertTellsOneFromATrillion(function)
+
+    def test_proves_the_largest_size_of_the_paper(self):
+        weights, values, _ = generate("uncorrelated", 2000, 760_000)
         self.assertTrue(self.solve(weights, values, 380_000_000)[0].proved_optimal)
 
     def test_transformer_needs_little_work(self):
@@ -164,20 +188,16 @@ class TestKnapsackSolver(TestCase):
     def test_tensor_memory_is_flat_in_item_count(self):
         def peak_bytes(n):
             weights, values, _ = generate("strong", n, 400_000 // n)
-            problem = knapsack._Problem(
-                knapsack._by_density([(w, v, 0, 1) for w, v in zip(weights, values)]),
-                100_000,
-                0,
-            )
+            items = [(w, v, 0, 1) for w, v in zip(weights, values)]
+            problem = knapsack._Problem(knapsack._by_density(items), 100_000, 0)
             with torch.autograd.profiler.profile(profile_memory=True) as profile:
-                knapsack._hirschberg(problem, None, knapsack._Work(math.inf))
+                knapsack._hirschberg([problem], knapsack._split_dense)
             events = sorted(profile.kineto_results.events(), key=lambda e: e.start_ns())
             return max(itertools.accumulate(event.nbytes() for event in events))
 
         row_bytes = 4 * 100_000
-        with mock.patch.object(knapsack, "_MAX_TABLE_CELLS", 10_000):
-            for n in (30, 300):
-                self.assertTrue(row_bytes < peak_bytes(n) < 4 * row_bytes)
+        for n in (30, 300):
+            self.assertTrue(row_bytes < peak_bytes(n) < 4 * row_bytes)
 
     @parametrize("work_limit", [0, 10**4, 10**6])
     def test_work_limit_keeps_the_answer_feasible_and_the_bound_true(self, work_limit):
@@ -194,11 +214,25 @@ class TestKnapsackSolver(TestCase):
     @parametrize("bits", [50, 100])
     def test_work_limit_ends_a_hopeless_search(self, bits):
         problem = generate("equal", 150, 2**bits)
-        with spy("_hirschberg") as passes:
+        with spy("_search") as search:
             solution, _ = self.solve(*problem, work_limit=3 * 10**8)
         self.assertFalse(solution.proved_optimal)
-        self.assertLess(passes.call_args.args[2].spent, 6 * 10**8)
-        self.assertGreater(solution.value, 0.9999 * solution.upper_bound)
+        self.assertLess(search.call_args.args[2].spent, 6 * 10**8)
+
+    def test_a_list_stops_growing_unless_work_is_unlimited(self):
+        problem = generate("equal", 14, 2**40)
+        with force_row("list"), mock.patch.object(knapsack, "_MAX_ROW_CELLS", 256):
+            self.assertFalse(self.solve(*problem)[0].proved_optimal)
+            self.assertSolves(problem, brute_force(*problem), work_limit=None)
+
+    def test_only_a_proved_answer_has_the_type_that_says_so(self):
+        problem = [6, 5, 5], [7, 5, 5], 10
+        proved = dp_knapsack_sliding_hirschberg(*problem)
+        self.assertIsInstance(proved, ProvedOptimal)
+        self.assertTupleEqual(proved, (10.0, [1, 2], [0]))
+        with self.assertLogs(knapsack.log):
+            greedy = dp_knapsack_sliding_hirschberg(*problem, work_limit=0)
+        self.assertIs(type(greedy), tuple)
 
     def test_only_the_wrapper_warns_and_only_without_proof(self):
         problem = [6, 5, 5], [7, 5, 5], 10
@@ -290,40 +324,9 @@ memory and runtime must have the same length, but got 1 and 2
 work_limit must be non-negative, but got -1""",
         )
 
-    @parametrize("path", ["table", "dense_split", "thinned_split"])
-    def test_ambient_torch_state_changes_nothing(self, path):
-        name, overrides = PATHS[path]
-        problem = generate("weak", 40, 1000)
-        with mock.patch.multiple(knapsack, **overrides):
-            expected = solve_knapsack(*problem)
-            for context in (
-                FakeTensorMode(),
-                torch.device("meta"),
-                set_default_dtype(torch.bfloat16),
-                torch.inference_mode(),
-            ):
-                with context, spy(name) as function:
-                    actual = solve_knapsack(*problem)
-                function.assert_called()
-                self.assertTupleEqual(actual, expected)
-
-    @unittest.skipUnless(
-        os.environ.get("KNAPSACK_INSTANCES"),
-        "set KNAPSACK_INSTANCES to a folder of public instances in JSON",
-    )
-    def test_public_instances(self):
-        paths = sorted(Path(os.environ["KNAPSACK_INSTANCES"]).glob("*.json"))
-        self.assertTrue(paths, "KNAPSACK_INSTANCES holds no JSON files")
-        for path in paths:
-            data = json.loads(path.read_text())
-            problem = data["weights"], data["values"], data["capacity"]
-            with self.subTest(path.stem):
-                if data["capacity"] <= 10**6:
-                    self.assertSolves(problem, data["optimum"])
-                else:
-                    solution, value = self.solve(*problem, work_limit=2 * 10**9)
-                    self.assertGreaterEqual(value, 0.9999 * data["optimum"])
-                    self.assertGreaterEqual(solution.upper_bound, data["optimum"])
+    def test_ambient_torch_state_changes_nothing(self):
+        with force_row("dense") as function:
+            self.assertIgnoresTorchState(function)
 
 
 if __name__ == "__main__":

@@ -28,7 +28,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
+from types import ModuleType
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._functorch._activation_checkpointing import knapsack
@@ -148,11 +150,24 @@ SUITES = {
 }
 
 
-def find_knapsack(paths: list[Path], patched: bool) -> dict[str, Any] | None:
+def find_knapsack(paths: list[Path], patched: bool) -> Path | None:
     for path in paths:
         if path.is_file() and ("def solve_knapsack" in path.read_text()) == patched:
-            return runpy.run_path(str(path))
+            return path
     return None
+
+
+def import_knapsack(path: Path) -> ModuleType:
+    """Import ``path`` in place of the installed module, which may be a stock one."""
+    package = sys.modules[knapsack.__name__.rpartition(".")[0]]
+    with mock.patch.object(package, "__path__", [str(path.parent)]):
+        del sys.modules[knapsack.__name__]
+        module = importlib.import_module(knapsack.__name__)
+        # The solver imports these on demand, which would count as solving time.
+        for sibling in sorted(path.parent.glob("knapsack_*.py")):
+            if sibling.stem != "knapsack_evaluator":
+                importlib.import_module(f"{package.__name__}.{sibling.stem}")
+    return module
 
 
 def stock_solver(function: Callable[..., Any], on_grid: bool = False) -> Solver:
@@ -205,11 +220,11 @@ def load_solvers(args: argparse.Namespace) -> dict[str, Solver]:
         "greedy": stock_solver(knapsack.greedy_knapsack),
     }
     if ours := find_knapsack(paths, patched=True):
-        solvers["ours"] = our_solver(ours["solve_knapsack"])
+        solvers["ours"] = our_solver(import_knapsack(ours).solve_knapsack)
     if args.stock_knapsack:
         paths = [args.stock_knapsack]
     if stock := find_knapsack(paths, patched=False):
-        function = stock["dp_knapsack_sliding_hirschberg"]
+        function = runpy.run_path(str(stock))["dp_knapsack_sliding_hirschberg"]
         solvers["hirschberg"] = stock_solver(function, on_grid=True)
     elif args.stock_knapsack:
         sys.exit(f"--stock-knapsack: {paths[0]} is not an unpatched knapsack.py")
