@@ -1,8 +1,10 @@
 # `make demo` and `make test` do their own set-up, under build/.
-# TORCH=2.16.0 selects another release; ARGS is passed to the demo or to pytest.
+# TORCH=2.16.0 selects another release; ARGS is passed to the command that runs.
 
 PYTHON ?= python3
 TORCH ?= 2.13.0
+DEVICE ?= cuda
+CSV ?= build/check-$(DEVICE).csv
 INSTANCES := $(abspath ../shared/knapsack_instances)
 
 VENV := build/venv-$(TORCH)
@@ -16,7 +18,7 @@ export KNAPSACK_INSTANCES ?= $(INSTANCES)
 endif
 
 .PHONY: demo test lint format typecheck patched edit patches \
-	check-patches check-applies check-series clean
+	check-patches check-applies check-series check-cuda clean
 # The targets share one environment, which some patch and some revert.
 .NOTPARALLEL:
 
@@ -51,8 +53,11 @@ check-applies:
 	$(SERIES) check-applies
 
 check-series: check-patches check-applies $(VENV)/.test
-	$(BIN)/torch-knapsack revert
-	$(SERIES) check-tests $(BIN)/python
+	$(SERIES) check-tests $(BIN)/python $(ARGS)
+
+# Uses the PyTorch of $(PYTHON) as it is installed, and sets nothing up.
+check-cuda:
+	$(PYTHON) tools/check_cuda.py --device $(DEVICE) --output $(CSV) $(ARGS)
 
 clean:
 	rm -rf build/venv-* build/upstream

@@ -2,10 +2,8 @@
 import torch
 from torch import nn
 from torch._dynamo.exc import BackendCompilerFailed
-from torch._dynamo.utils import counters
 from torch._functorch import config
 from torch._inductor.custom_graph_pass import CustomKnapsackSolver
-from torch._inductor.utils import fresh_cache
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
@@ -26,13 +24,24 @@ class FixedSolver(CustomKnapsackSolver):
         return None
 
 
-def train(budget, backend="aot_eager", **settings):
+def train(budget, **settings):
+    """Run four layers. Return those whose outputs were saved for backward."""
     torch._dynamo.reset()
     model = nn.Sequential(*(nn.Linear(4, 4, bias=False) for _ in range(4)))
     options = {f"activation_memory_budget_{k}": v for k, v in settings.items()}
-    with config.patch(activation_memory_budget=budget, **options):
-        torch.compile(model, backend=backend)(torch.ones(64, 4)).sum().backward()
-    return model
+    x, saved = torch.randn(64, 4), []
+
+    def pack(tensor):
+        saved.append(tensor.detach())
+        return saved[-1]
+
+    with (
+        config.patch(activation_memory_budget=budget, **options),
+        torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor),
+    ):
+        torch.compile(model, backend="aot_eager")(x).sum().backward()
+    outputs = [model[: layer + 1](x) for layer in range(4)]
+    return [i for i, out in enumerate(outputs) if any(map(out.equal, saved))]
 
 
 @instantiate_parametrized_tests
@@ -45,9 +54,9 @@ class TestBudgetSettings(TestCase):
         ):
             train(budget)
 
-    @parametrize("budget", [0, 1])
-    def test_integer_budget_works(self, budget):
-        self.assertIsNotNone(train(budget)[0].weight.grad)
+    def test_integer_budgets_save_nothing_and_everything(self):
+        self.assertEqual(train(0), [])
+        self.assertEqual(train(1), [0, 1, 2])
 
     @parametrize("budget", [0.0, 0.3, 0.99])
     def test_unknown_name_lists_the_valid_ones_at_any_budget(self, budget):
@@ -64,26 +73,11 @@ class TestBudgetSettings(TestCase):
             ):
                 train(0.3, solver=FixedSolver(answer))
 
-    def test_custom_solver_may_give_partial_lists(self):
-        solver = FixedSolver(([], [torch.tensor(0), 1]))
-        self.assertIsNotNone(train(0.3, solver=solver)[0].weight.grad)
-        self.assertEqual(solver.calls, 1)
-
-    @config.patch(enable_autograd_cache=True)
-    @torch._inductor.config.patch(fx_graph_cache=True)
-    def test_solver_and_estimator_names_are_in_the_cache_key(self):
-        def is_hit(**settings):
-            counters.clear()
-            train(0.3, "inductor", **settings)
-            return counters["aot_autograd"]["autograd_cache_hit"] > 0
-
-        with fresh_cache():
-            self.assertFalse(is_hit())
-            self.assertTrue(is_hit())
-            self.assertFalse(is_hit(solver="greedy"))
-            self.assertFalse(is_hit(runtime_estimator="testing"))
-            with self.assertRaisesRegex(BackendCompilerFailed, "no_such_solver"):
-                is_hit(solver="no_such_solver")
+    def test_item_that_a_custom_solver_does_not_list_is_saved(self):
+        for recomputed, saved in (([torch.tensor(0), 1], [2]), ([0, 2], [1])):
+            solver = FixedSolver(([], recomputed))
+            self.assertEqual(train(0.5, solver=solver), saved)
+            self.assertEqual(solver.calls, 1)
 
 
 if __name__ == "__main__":

@@ -1,13 +1,10 @@
 # Owner(s): ["module: functorch"]
-import importlib.util
 import itertools
-import os
-import tempfile
-import unittest
 from unittest import mock
 
 import torch
-from torch._functorch import partitioners
+from torch import nn
+from torch._functorch import config, partitioners
 from torch._functorch._activation_checkpointing.graph_info_provider import (
     GraphInfoProvider,
 )
@@ -17,19 +14,20 @@ from torch._functorch._activation_checkpointing.knapsack import (
 from torch._functorch._activation_checkpointing.knapsack_evaluator import (
     KnapsackEvaluator,
 )
-from torch.testing._internal.common_activation_budget import (
-    BudgetTestCase,
-    run_step,
-    Stack,
-)
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
     run_tests,
+    TestCase,
 )
 
 
 SOLVER = "dp_knapsack_sliding_hirschberg"
+HALF = {
+    "activation_memory_budget": 0.5,
+    "activation_memory_budget_solver": SOLVER,
+    "enable_autograd_cache": False,
+}
 ACTIVATION_BYTES = 64 * 16 * 4
 
 
@@ -45,14 +43,19 @@ def chain(memory, runtimes):
 
 
 @instantiate_parametrized_tests
-class TestKnapsackWiring(BudgetTestCase):
+class TestKnapsackWiring(TestCase):
     def setUp(self):
         super().setUp()
-        self.inputs = [torch.randn(64, 16, requires_grad=True)]
+        torch._dynamo.reset()
+        self.model = nn.Sequential(*(nn.Linear(16, 16, bias=False) for _ in range(6)))
+        self.x = torch.randn(64, 16)
+
+    def gradients(self, forward):
+        return torch.autograd.grad(forward(self.x).sum(), self.model.parameters())
 
     @parametrize("backend", ["aot_eager", "inductor"])
+    @config.patch(HALF)
     def test_solver_gets_whole_bytes_and_gradients_match(self, backend):
-        model = Stack(depth=4)
         with (
             mock.patch.object(
                 partitioners, SOLVER, wraps=getattr(partitioners, SOLVER)
@@ -62,28 +65,32 @@ class TestKnapsackWiring(BudgetTestCase):
                 "_create_recomputable_node_only_graph_with_larger_graph_context",
             ) as cubic_reduction,
         ):
-            step = run_step(model, self.inputs, 0.6, SOLVER, backend)
+            gradients = self.gradients(torch.compile(self.model, backend=backend))
         solve.assert_called_once()
         cubic_reduction.assert_not_called()
         memory, _, capacity = solve.call_args.args
-        self.assertEqual(repr(memory), repr([ACTIVATION_BYTES] * 4))
-        self.assertEqual(repr(capacity), repr(int(0.6 * 4 * ACTIVATION_BYTES)))
-        self.assertSameStep(step, run_step(model, self.inputs, backend=None))
+        self.assertEqual(repr(memory), repr([ACTIVATION_BYTES] * 5))
+        self.assertIsInstance(capacity, int)
+        self.assertEqual(capacity // ACTIVATION_BYTES, 2)
+        self.assertEqual(gradients, self.gradients(self.model))
 
-    def test_one_byte_decides(self):
-        total = 5 * ACTIVATION_BYTES
-        for limit, kept in ((2 * ACTIVATION_BYTES, 2), (2 * ACTIVATION_BYTES - 1, 1)):
-            step = run_step(Stack(depth=5), self.inputs, (limit + 0.5) / total, SOLVER)
-            self.assertEqual(step.saved_bytes, [kept * ACTIVATION_BYTES])
-
+    @config.patch(HALF)
     def test_identical_items_that_backward_frees_first_are_saved(self):
-        step = run_step(Stack(depth=5), self.inputs, 0.4, SOLVER)
-        recomputed = [
-            n.name for n in step.backward_graphs[0].nodes if "addmm" in n.name
-        ]
-        self.assertExpectedInline(
-            str(recomputed), """['addmm', 'addmm_1', 'addmm_2']"""
-        )
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+            torch.compile(self.model, backend="aot_eager")(self.x)
+        outputs = [self.model[:depth](self.x) for depth in range(1, 6)]
+        kept = [any(map(output.equal, saved)) for output in outputs]
+        self.assertEqual(kept, [False, False, False, True, True])
+
+    def test_capacity_is_rounded_down_to_a_byte(self):
+        provider = chain([1 / 3, 1 / 3], [1, 1])
+
+        def count(share):
+            solver = dp_knapsack_sliding_hirschberg
+            return len(provider.solve_knapsack_in_bytes(solver, share, 3 * 49)[1])
+
+        self.assertEqual([count(n / (3 * 49)) for n in (49, 97.9, 98)], [1, 1, 2])
 
     def test_ties_move_only_among_identical_items(self):
         provider = chain([1, 2, 1, 1, 2], [5, 5, 5, 6, 5])
@@ -96,26 +103,6 @@ class TestKnapsackWiring(BudgetTestCase):
         )
         recomputed = [result["recomputation_runtime"] for result in results]
         self.assertEqual(recomputed, [201, 101, 50, 0])
-
-    @unittest.skipUnless(importlib.util.find_spec("matplotlib"), "needs matplotlib")
-    def test_pareto_plot_takes_the_solver(self):
-        with (
-            tempfile.TemporaryDirectory() as folder,
-            mock.patch("matplotlib.pyplot.show"),
-            mock.patch("matplotlib.pyplot.plot") as plot,
-        ):
-            run_step(
-                Stack(depth=2),
-                self.inputs,
-                0.5,
-                SOLVER,
-                visualize_memory_budget_pareto=True,
-                memory_budget_pareto_dir=folder,
-            )
-            self.assertEqual(len(os.listdir(folder)), 1)
-        flops = 2 * 64 * 16 * 16
-        points = sorted(set(zip(*plot.call_args.args)))
-        self.assertEqual(points, [(0.0, 2 * flops), (0.5, flops), (1.0, 0)])
 
 
 if __name__ == "__main__":

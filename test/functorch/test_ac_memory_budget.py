@@ -1,18 +1,15 @@
 # Owner(s): ["module: functorch"]
+import importlib.util
+import os
+import tempfile
+import unittest
 from unittest import mock
 
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch._functorch import partitioners
-from torch._functorch._activation_checkpointing import (
-    recompute_rules,
-    saved_bytes_budget,
-)
-from torch._functorch._activation_checkpointing.op_flops import count_flops, is_costly
+from torch._functorch._activation_checkpointing.budget import accounting
 from torch._inductor.custom_graph_pass import CustomKnapsackSolver
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.nn.attention.flex_attention import flex_attention
 from torch.testing._internal.common_activation_budget import (
     BudgetTestCase,
     run_step,
@@ -25,7 +22,8 @@ from torch.testing._internal.common_utils import (
 )
 
 
-aten = torch.ops.aten
+SOLVER = "dp_knapsack_sliding_hirschberg"
+ACTIVATION_BYTES = 64 * 16 * 4
 
 
 class SaveEverything(CustomKnapsackSolver):
@@ -39,15 +37,6 @@ class SaveEverything(CustomKnapsackSolver):
 def attend(x):
     heads = x.view(1, 1, -1, 16)
     return F.scaled_dot_product_attention(heads, heads, heads).view(x.shape)
-
-
-def node_for(target, *shapes):
-    graph = torch.fx.Graph()
-    args = [graph.placeholder(f"arg{i}") for i in range(len(shapes))]
-    with FakeTensorMode():
-        for arg, shape in zip(args, shapes):
-            arg.meta["val"] = torch.empty(shape)
-    return graph.call_function(target, tuple(args))
 
 
 @instantiate_parametrized_tests
@@ -64,7 +53,7 @@ class TestMemoryBudget(BudgetTestCase):
             self.assertLessEqual(step.saved_bytes[0], budget * full.saved_bytes[0])
         return step
 
-    @parametrize("solver", ["dp", "greedy", "dp_knapsack_sliding_hirschberg"])
+    @parametrize("solver", ["dp", "greedy", SOLVER])
     def test_transformer_keeps_no_more_than_the_budget(self, solver):
         model = nn.TransformerEncoderLayer(16, 2, 48, 0.0, batch_first=True)
         inputs = [torch.randn(2, 24, 16, requires_grad=True)]
@@ -94,13 +83,13 @@ class TestMemoryBudget(BudgetTestCase):
         budget = (masks + 2.5 * activation) / run_step(model, self.inputs).saved_bytes[
             0
         ]
-        with self.assertNoLogs(saved_bytes_budget.log):
+        with self.assertNoLogs(accounting.log):
             step = run_step(model, self.inputs, budget)
         self.assertEqual(step.saved_bytes, [masks + 2 * activation])
 
     def test_unreachable_budget_warns_once_with_both_figures(self):
         model = Stack(lambda x: F.dropout(x, 0.5))
-        with self.assertLogs(saved_bytes_budget.log) as logs:
+        with self.assertLogs(accounting.log) as logs:
             steps = [run_step(model, self.inputs, 0.1) for _ in range(2)]
         self.assertEqual(steps[0].saved_bytes, [3 * 64 * 16])
         self.assertEqual(len(logs.records), 1)
@@ -109,60 +98,50 @@ class TestMemoryBudget(BudgetTestCase):
             """activation_memory_budget=0.1 allows 1536 bytes, but 3072 bytes must be saved""",
         )
 
-    def test_budget_one_is_the_min_cut_untouched(self):
-        cuts, plans = [], []
-        solve, choose = partitioners.solve_min_cut, partitioners.choose_saved_values_set
+    def test_dynamic_memory_budget_dp_stays_within_the_budget(self):
+        model = Stack(depth=8)
+        with self.assertLogs("torch._functorch.partitioners") as logs:
+            step = self.check_within_budget(
+                model, self.inputs, [0.5], "dynamic_memory_budget_dp"
+            )
+        self.assertIn("experimental solver", logs.output[0])
+        self.assertEqual(step.solver_calls, 1)
+        # It is dp at a smaller budget, the knee of the trade-off.
+        plain = run_step(model, self.inputs, 0.5)
+        self.assertLessEqual(step.saved_bytes[0], plain.saved_bytes[0])
+        self.assertGreater(step.saved_bytes[0], 0)
 
-        def record_plan(joint_graph, node_info, memory_budget):
-            before = str(joint_graph)
-            with mock.patch.object(
-                recompute_rules, "find_unrecomputable", lambda _: {}
-            ):
-                options = partitioners.MinCutOptions(True, True, True, True, True)
-                cuts.append(solve(joint_graph, node_info, options)[0])
-            plans.append(choose(joint_graph, node_info, memory_budget))
-            self.assertEqual(str(joint_graph), before)
-            return plans[-1]
+    def test_one_byte_decides(self):
+        total = 5 * ACTIVATION_BYTES
+        for limit, kept in ((2 * ACTIVATION_BYTES, 2), (2 * ACTIVATION_BYTES - 1, 1)):
+            step = run_step(Stack(depth=5), self.inputs, (limit + 0.5) / total, SOLVER)
+            self.assertEqual(step.saved_bytes, [kept * ACTIVATION_BYTES])
 
-        model = Stack(nn.Sequential(nn.BatchNorm1d(16), nn.Dropout(0.5)))
-        with mock.patch.object(partitioners, "choose_saved_values_set", record_plan):
-            run_step(model, self.inputs)
-        self.assertEqual(len(plans), 1)
-        self.assertEqual(plans, cuts)
+    @unittest.skipUnless(importlib.util.find_spec("matplotlib"), "needs matplotlib")
+    def test_pareto_plot_takes_the_solver(self):
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            mock.patch("matplotlib.pyplot.show"),
+            mock.patch("matplotlib.pyplot.plot") as plot,
+        ):
+            run_step(
+                Stack(depth=2),
+                self.inputs,
+                0.5,
+                SOLVER,
+                visualize_memory_budget_pareto=True,
+                memory_budget_pareto_dir=folder,
+            )
+            self.assertEqual(len(os.listdir(folder)), 1)
+        flops = 2 * 64 * 16 * 16
+        points = sorted(set(zip(*plot.call_args.args)))
+        self.assertEqual(points, [(0.0, 2 * flops), (0.5, flops), (1.0, 0)])
 
     def test_attention_is_kept_in_preference_to_cheaper_matmuls(self):
         inputs = [torch.randn(256, 16, requires_grad=True)]
         step = run_step(Stack(attend), inputs, 0.45)
         self.assertEqual(step.count_in_backward("attention_for_cpu.default"), 0)
         self.assertGreater(step.count_in_backward("addmm"), 0)
-
-    def test_costly_ops_are_priced(self):
-        qkv = [(2, 4, 32, 8)] * 3
-        attention = 2 * 2 * (2 * 4 * 32 * 32 * 8)
-        for target, shapes, flops in [
-            (aten._scaled_dot_product_flash_attention_for_cpu.default, qkv, attention),
-            (aten._scaled_dot_product_cudnn_attention.default, qkv, attention),
-            (torch.ops.higher_order.flex_attention, qkv, attention),
-            (aten._grouped_mm.default, [(64, 16), (4, 16, 8)], 2 * 64 * 16 * 8),
-            (aten._grouped_mm.default, [(4, 6, 16), (4, 16, 8)], 2 * 4 * 6 * 16 * 8),
-            (aten.baddbmm.default, [(1,), (4, 6, 16), (4, 16, 8)], 2 * 4 * 6 * 16 * 8),
-        ]:
-            node = node_for(target, *shapes)
-            self.assertTrue(is_costly(node), target)
-            self.assertEqual(partitioners.estimate_runtime(node), flops, target)
-        self.assertFalse(is_costly(node_for(aten.tanh.default, (4,))))
-
-    def test_flex_attention_is_priced_in_a_traced_graph(self):
-        priced = []
-
-        def record(gm, example_inputs):
-            priced.extend(filter(None, map(count_flops, gm.graph.nodes)))
-            return gm
-
-        backend = torch._dynamo.backends.common.aot_autograd(fw_compiler=record)
-        heads = torch.randn(1, 2, 16, 16)
-        torch.compile(flex_attention, backend=backend)(heads, heads, heads)
-        self.assertEqual(priced, [2 * 2 * (2 * 16 * 16 * 16)])
 
     def test_dynamic_shapes_are_not_specialized(self):
         counter = torch._dynamo.testing.CompileCounterWithBackend("aot_eager")

@@ -8,12 +8,12 @@ from torch import nn
 from torch._dynamo.exc import BackendCompilerFailed
 from torch._dynamo.utils import counters
 from torch._functorch import config
-from torch._functorch._activation_checkpointing.liveness import LivenessModel
-from torch._functorch._activation_checkpointing.op_flops import count_flops
+from torch._functorch._activation_checkpointing import report
+from torch._functorch._activation_checkpointing.graph.flops import count_flops
+from torch._functorch._activation_checkpointing.peak.liveness import LivenessModel
+from torch._functorch._activation_checkpointing.peak.search import PeakPlanner
 from torch._functorch._activation_checkpointing.peak_limit import parse_bytes
-from torch._functorch._activation_checkpointing.peak_planner import PeakPlanner
 from torch._inductor.utils import fresh_cache
-from torch.testing._internal.activation_memory import peak_bytes
 from torch.testing._internal.common_activation_budget import (
     budget_config,
     BudgetTestCase,
@@ -31,6 +31,7 @@ from torch.testing._internal.common_utils import (
     parametrize,
     run_tests,
 )
+from torch.utils._activation_benchmark.measure import peak_bytes
 from torch.utils.checkpoint import checkpoint
 
 
@@ -133,6 +134,11 @@ class TestPeakAware(BudgetTestCase):
         summary, measured = plan(workload, limit=lowest, backend=backend)
         self.assertLessEqual(summary.predicted_peak_bytes, lowest)
         self.assertLessEqual(measured, slack * lowest)
+
+    def test_knapsack_that_does_not_lower_the_peak_names_this_solver(self):
+        with self.assertLogs(report.log) as logs:
+            plan_and_measure(*WORKLOADS["residual"](), 0.0)
+        self.assertIn("'peak_aware'", logs.output[0])
 
     def test_tighter_of_budget_and_limit_wins(self):
         workload = WORKLOADS["residual"]()

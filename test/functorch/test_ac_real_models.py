@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
-from torch._functorch import partitioners
+from torch._functorch._activation_checkpointing.plan import register_plan_observer
 from torch.testing._internal.common_activation_budget import (
     budget_config,
     BudgetTestCase,
@@ -82,17 +82,11 @@ def train_on_rank(rank, wrapper, budget, solver):
     torch.manual_seed(0)
     model = Stack(lambda x: F.dropout(x, 0.25), depth=6)
     plans = []
-    choose = partitioners.choose_saved_values_set
 
-    def record(*args, **kwargs):
-        saved = choose(*args, **kwargs)
-        plans.append([node.name for node in saved])
-        return saved
+    def record(plan):
+        plans.append([node.name for node in plan.saved])
 
-    with (
-        budget_config(budget, solver),
-        mock.patch.object(partitioners, "choose_saved_values_set", record),
-    ):
+    with budget_config(budget, solver), register_plan_observer(record):
         wrapped = model
         if wrapper == "ddp":
             wrapped = nn.parallel.DistributedDataParallel(model)

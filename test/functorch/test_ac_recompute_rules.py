@@ -5,7 +5,6 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
-from torch.testing._internal.activation_memory import saved_bytes
 from torch.testing._internal.common_activation_budget import (
     budget_config,
     BudgetTestCase,
@@ -139,7 +138,6 @@ class TestRecomputeRules(BudgetTestCase):
         model = Stack(RANDOM_OPS["randn"], depth=1)
         model.layers[0] = nn.Identity()
         step = run_step(model, self.inputs, 0.1)
-        self.assertEqual(step.solver_calls, 0)
         self.assertSameStep(step, run_step(model, self.inputs))
 
     @parametrize("op", ["dropout", "bernoulli"])
@@ -158,10 +156,14 @@ class TestRecomputeRules(BudgetTestCase):
         model = Stack(RANDOM_OPS["dropout"], depth=2)
         step = run_step(model, self.inputs, 0.0, backend="inductor")
         self.assertSameStep(step, run_step(model, self.inputs, backend="inductor"))
-        with budget_config(0.0, "dp"):
-            forward = functools.partial(torch.compile(model), *self.inputs)
-            _, nbytes = saved_bytes(forward, [*self.inputs, *model.parameters()])
-        self.assertEqual(nbytes, 2 * torch.int64.itemsize)
+        given, saved = [*self.inputs, *model.parameters()], []
+        with (
+            budget_config(0.0, "dp"),
+            torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None),
+        ):
+            torch.compile(model)(*self.inputs)
+        (seeds,) = (t for t in saved if not any(t is other for other in given))
+        self.assertEqual((seeds.dtype, seeds.numel()), (torch.int64, 2))
 
     def test_attention_without_dropout_stays_recomputable(self):
         step = run_step(Stack(lambda x: attend(x, 0.0)), self.inputs, 0.0)

@@ -12,8 +12,6 @@ import unittest
 from pathlib import Path
 from unittest import mock
 
-from torch.testing._internal import activation_memory_arms
-from torch.testing._internal.activation_memory_arms import Arm, Result
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
@@ -21,6 +19,8 @@ from torch.testing._internal.common_utils import (
     subtest,
     TestCase,
 )
+from torch.utils._activation_benchmark import planning
+from torch.utils._activation_benchmark.arms import Arm, Result
 from torch_knapsack import cli, sweep_report
 from torch_knapsack.errors import ToolError
 
@@ -147,7 +147,7 @@ class TestCommands(TestCase):
         self.assertFalse(Path("sweep.csv").exists())
 
     def test_unpatched_torch_is_told_to_apply(self):
-        with mock.patch.object(activation_memory_arms, "is_patched", lambda: False):
+        with mock.patch.object(planning, "is_patched", lambda: False):
             code, _, err = self.main("demo")
         self.assertEqual(code, 1)
         self.assertIn("run `torch-knapsack apply`", err)

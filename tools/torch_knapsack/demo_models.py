@@ -5,7 +5,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import nn, Tensor
-from torch.testing._internal.activation_memory_arms import InvalidStep, Step
+from torch.utils._activation_benchmark.arms import InvalidStep, Step
 
 
 _LAYERS = 8

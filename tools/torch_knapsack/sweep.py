@@ -8,13 +8,8 @@ import time
 from collections.abc import Callable, Sequence
 
 from torch._functorch._activation_checkpointing.peak_limit import parse_bytes
-from torch.testing._internal.activation_memory_arms import (
-    Arm,
-    Result,
-    Runner,
-    Settings,
-    Step,
-)
+from torch.utils._activation_benchmark.arms import Arm, Result, Settings, Step
+from torch.utils._activation_benchmark.runner import Runner
 from . import sweep_report
 from .errors import ToolError
 
@@ -42,15 +37,19 @@ def run(
         )
         scratch = stack.enter_context(tempfile.TemporaryDirectory())
         runner = Runner(build, settings, scratch)
-        for number, arm in enumerate(arms, 1):
+
+        def announce(arm: Arm) -> None:
+            number = len(results) + 1
             print(f"[{number}/{len(arms)}] {arm}", file=sys.stderr, flush=True)
-            start = time.monotonic()
-            result = results[arm] = runner.run(arm)
+
+        start = time.monotonic()
+        for arm, result in runner.run_all(arms, announce):
+            results[arm] = result
             if result.status == "invalid":
                 raise ToolError(result.detail)
             if result.status == "failed" and arm == Arm():
                 raise ToolError(f"the step fails without compiling: {result.detail}")
-            seconds = time.monotonic() - start
+            seconds, start = time.monotonic() - start, time.monotonic()
             print(f"      {result.status} after {seconds:.0f} s", file=sys.stderr)
             # After every arm, so that an interrupted sweep keeps what it measured.
             if args.output is not None:

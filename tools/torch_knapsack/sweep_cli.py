@@ -111,15 +111,18 @@ def _check_environment(args: argparse.Namespace) -> None:
             raise ToolError(f"--plot: {args.plot} must end in .png, .svg or .pdf")
         _require("matplotlib", "--plot")
     try:
-        from torch.testing._internal.activation_memory_arms import is_patched
+        from torch.utils._activation_benchmark.planning import is_patched
     except ModuleNotFoundError as error:
-        if error.name in ("torch", "torch._functorch", "torch.testing"):
+        if error.name in ("torch", "torch._functorch", "torch.utils"):
             raise ToolError("PyTorch is not installed in this environment") from error
         patched = False
     else:
         patched = is_patched()
     if not patched:
-        raise ToolError("this PyTorch is not patched: run `torch-knapsack apply` first")
+        raise ToolError(
+            "this PyTorch is not patched, or has an older series: "
+            "run `torch-knapsack apply` first"
+        )
 
 
 def _demo(args: argparse.Namespace) -> int:

@@ -1,13 +1,13 @@
 """Present a sweep's results: the table, the CSV file, the plot and the best config."""
 
-import csv
 import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from torch.testing._internal import activation_memory_plot as plot
-from torch.testing._internal.activation_memory_arms import Arm, Result
+from torch.utils._activation_benchmark import plot
+from torch.utils._activation_benchmark.arms import Arm, Result
+from torch.utils._activation_benchmark.results import arm_cells, CsvFile, result_cells
 from .errors import ToolError
 
 
@@ -80,13 +80,10 @@ def table(results: Results) -> str:
 
 def write_csv(results: Results, path: Path) -> None:
     measured = [field.name for field in dataclasses.fields(Result)]
-    with path.open("w", newline="") as file:
-        writer = csv.writer(file)
-        writer.writerow(["arm", "backend", "budget", "peak_limit", *measured])
-        for arm, result in results.items():
-            budget = None if arm.backend == "eager" else arm.budget
-            setting = (arm.name, arm.backend, budget, arm.peak_limit)
-            writer.writerow(setting + dataclasses.astuple(result))
+    file = CsvFile(path, ["arm", "backend", "budget", "peak_limit", *measured])
+    file.clear()
+    for arm, result in results.items():
+        file.append({**arm_cells(arm), **result_cells(result)})
 
 
 def save_plot(results: Results, path: Path, title: str) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import nn, Tensor
-from torch.testing._internal.activation_memory_arms import InvalidStep, Step
+from torch.utils._activation_benchmark.arms import InvalidStep, Step
 
 
 def load_step(spec: str, layer_classes: Sequence[str]) -> Step:

@@ -1,29 +1,40 @@
 """What the benchmark's commands share: the measuring code and the CSV's format."""
 
 import argparse
-import csv
-import io
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import torch.testing._internal
+import torch.utils
 
 
-# An unpatched PyTorch lacks the measuring modules; it finds them in this tree.
-torch.testing._internal.__path__.append(
-    str(Path(__file__).resolve().parents[3] / "torch" / "testing" / "_internal")
+# An unpatched PyTorch lacks the measuring package; it finds it in this tree.
+torch.utils.__path__.append(
+    str(Path(__file__).resolve().parents[3] / "torch" / "utils")
 )
 
-from torch.testing._internal import (
-    activation_memory as measure,
-    activation_memory_arms as arms,
-    activation_memory_plot as plot,
+from torch.utils._activation_benchmark import (
+    arms,
+    isolation,
+    measure,
+    planning,
+    plot,
+    results,
+    runner,
 )
+from torch.utils._activation_benchmark.results import cell, Row
 
 
-__all__ = ["arms", "measure", "plot"]
-
-Row = dict[str, str]
+__all__ = [
+    "arms",
+    "cell",
+    "isolation",
+    "measure",
+    "planning",
+    "plot",
+    "results",
+    "Row",
+    "runner",
+]
 
 KNAPSACK = "dp_knapsack_sliding_hirschberg"
 
@@ -66,33 +77,14 @@ class UsageError(Exception):
 
 
 def read_rows(path: Path) -> list[Row]:
-    with path.open(newline="", errors="replace") as file:
-        reader = csv.DictReader(file)
-        if reader.fieldnames is not None and tuple(reader.fieldnames) != COLUMNS:
-            raise UsageError(f"{path} does not have this benchmark's columns")
-        # A run that was killed while writing leaves a short row.
-        return [row for row in reader if None not in row.values()]
+    try:
+        return results.CsvFile(path, COLUMNS).read()
+    except ValueError as error:
+        raise UsageError(str(error)) from error
 
 
 def append_row(path: Path, values: Mapping[str, object]) -> Row:
-    row = {column: cell(values.get(column)) for column in COLUMNS}
-    existing = path.read_bytes() if path.exists() else b""
-    text = io.StringIO()
-    writer = csv.DictWriter(text, COLUMNS, lineterminator="\n")
-    if not existing:
-        writer.writeheader()
-    elif not existing.endswith(b"\n"):
-        text.write("\n")
-    writer.writerow(row)
-    with path.open("a", newline="") as file:
-        file.write(text.getvalue())
-    return row
-
-
-def cell(value: object) -> str:
-    if value is None:
-        return ""
-    return f"{value:.6g}" if isinstance(value, float) else str(value)
+    return results.CsvFile(path, COLUMNS).append(values)
 
 
 def markdown_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
@@ -117,7 +109,7 @@ def positive_int(text: str) -> int:
 def solvers() -> list[str]:
     """Every solver of the running PyTorch."""
     stock = ["dp", "greedy", "ilp", "dynamic_memory_budget_dp", KNAPSACK]
-    return [*stock, "peak_aware"] if arms.is_patched() else stock
+    return [*stock, "peak_aware"] if planning.is_patched() else stock
 
 
 def check_solvers(names: Sequence[str]) -> None:

@@ -5,7 +5,6 @@ as random state that drifts.
 """
 
 import argparse
-import csv
 import functools
 import math
 import sys
@@ -65,7 +64,7 @@ def _train(args: argparse.Namespace, text: str, arm: arms.Arm) -> _Curve:
 
     losses = []
     torch.manual_seed(0)
-    with arms.configured(arm):
+    with common.planning.configured(arm):
         for step, batch in enumerate(batches, 1):
             loss = loss_of(batch)
             loss.backward()
@@ -112,7 +111,7 @@ def main(argv: list[str]) -> int:
     for arm in chosen:
         try:
             work = functools.partial(_train, args, text, arm)
-            losses, saved = curves[arm] = arms.run_isolated(work, settings)
+            losses, saved = curves[arm] = common.isolation.run_isolated(work, settings)
         except arms.ArmFailed as failure:
             print(f"{arm}: {failure.status}, {failure.detail}", file=sys.stderr)
             if arm == reference:
@@ -127,9 +126,10 @@ def main(argv: list[str]) -> int:
     header = ["arm", "saved MiB", "first loss", "last loss", "largest gap", "status"]
     print(common.markdown_table(header, table))
     if args.output:
-        with args.output.open("w", newline="") as file:
-            writer = csv.writer(file)
-            writer.writerow(["step", *map(str, curves)])
-            columns = [curve.losses for curve in curves.values()]
-            writer.writerows(zip(range(1, args.steps + 1), *columns))
+        columns = ["step", *map(str, curves)]
+        file = common.results.CsvFile(args.output, columns)
+        file.clear()
+        losses_by_arm = [map(repr, curve.losses) for curve in curves.values()]
+        for values in zip(range(1, args.steps + 1), *losses_by_arm):
+            file.append(dict(zip(columns, values)))
     return int(any(row[-1] != "ok" for row in table))

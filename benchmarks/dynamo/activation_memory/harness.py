@@ -5,20 +5,20 @@ a run. See also "run.py finetune --help" and "run.py report --help".
 """
 
 import argparse
-import dataclasses
 import functools
+import itertools
 import os
 import re
 import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import common
 import models
-from common import arms, Row, UsageError
+from common import arms, planning, results, Row, runner, UsageError
 
 import torch
 
@@ -104,14 +104,17 @@ def _fixed_arms(args: argparse.Namespace) -> list[arms.Arm]:
     solvers = args.solvers
     if solvers is None:
         ours = ["dp", common.KNAPSACK, "peak_aware"]
-        solvers = ours if arms.is_patched() else common.solvers()
+        solvers = ours if planning.is_patched() else common.solvers()
     common.check_solvers(solvers)
     for solver in solvers:
         chosen += [arms.Arm(args.backend, False, solver, b) for b in args.budgets]
 
-    if (args.peak_limits or args.peak_limit_shares) and not arms.is_patched():
+    if (args.peak_limits or args.peak_limit_shares) and not planning.is_patched():
         raise UsageError("peak limits need a patched PyTorch")
-    return chosen + [_limit_arm(args, _limit_bytes(text)) for text in args.peak_limits]
+    return chosen + [
+        arms.Arm(args.backend, solver="peak_aware", peak_limit=_limit_bytes(text))
+        for text in args.peak_limits
+    ]
 
 
 def _limit_bytes(text: str) -> int:
@@ -121,10 +124,6 @@ def _limit_bytes(text: str) -> int:
         return parse_bytes(text)
     except ValueError as error:
         raise UsageError(f"--peak-limits: {error}") from error
-
-
-def _limit_arm(args: argparse.Namespace, limit_bytes: int) -> arms.Arm:
-    return arms.Arm(args.backend, solver="peak_aware", peak_limit=limit_bytes)
 
 
 def _build_step(args: argparse.Namespace, name: str, device: str) -> arms.Step:
@@ -160,13 +159,9 @@ def _describe_model(args: argparse.Namespace, name: str, device: str) -> Row:
 
 def _describe_arm(arm: arms.Arm) -> Row:
     return {
-        "arm": arm.name,
-        "backend": arm.backend,
-        "build": "patched" if arms.is_patched() else "stock",
+        **results.arm_cells(arm),
+        "build": "patched" if planning.is_patched() else "stock",
         "torch_version": torch.__version__,
-        "solver": common.cell(arm.solver),
-        "budget": common.cell(None if arm.backend == "eager" else arm.budget),
-        "peak_limit": common.cell(arm.peak_limit),
     }
 
 
@@ -195,49 +190,61 @@ def _latest(path: Path, wanted: Mapping[str, str]) -> Row | None:
     return next(matches, None)
 
 
-def _run_arm(
-    args: argparse.Namespace, runner: arms.Runner, model: Row, arm: arms.Arm, step: str
-) -> Row:
-    described = {**model, **_describe_arm(arm)}
-    label = f"{model['dev']} {model['name']} {described['build']} {arm}"
-    print(f"[{step}] {label}: ", end="", flush=True)
-    row = _latest(args.output, described)
-    if row is not None and (row["status"] == "ok" or not args.retry_failed):
-        print(f"{_summary(row)} (from {args.output})", flush=True)
-        return row
-
-    result = runner.run(arm)
+def record(path: Path, model: Row, arm: arms.Arm, result: arms.Result) -> Row:
+    """Append the row of one arm of ``model``."""
     if arm.name == "eager":
         eager = {
             "abs_latency": common.cell(result.step_ms),
             "peak_bytes": common.cell(result.peak_bytes),
         }
     else:
-        eager = _latest(args.output, {**model, "arm": "eager"})
-    row = common.append_row(
-        args.output,
-        {**described, **dataclasses.asdict(result), **_upstream_columns(result, eager)},
-    )
-    print(_summary(row), flush=True)
-    return row
+        eager = _latest(path, {**model, "arm": "eager"})
+    measured = {**results.result_cells(result), **_upstream_columns(result, eager)}
+    return common.append_row(path, {**model, **_describe_arm(arm), **measured})
 
 
-def _summary(row: Row) -> str:
-    parts = [] if row["status"] == "ok" else [row["status"]]
-    if row["peak_bytes"]:
-        parts.append(f"peak {int(row['peak_bytes']) / 2**20:.1f} MiB")
-    if row["recomputed_share"]:
-        parts.append(f"recomputed {float(row['recomputed_share']):.0%}")
-    if row["abs_latency"]:
-        parts.append(f"{float(row['abs_latency']):.0f} ms")
-    if row["gradient_error"] and row["status"] == "ok":
-        parts.append(f"gradient error {float(row['gradient_error']):.0e}")
-    if row["detail"]:
-        parts.append(row["detail"])
-    return ", ".join(parts)
+def summary(result: arms.Result) -> str:
+    parts = [] if result.status == "ok" else [result.status]
+    if result.peak_bytes is not None:
+        parts.append(f"peak {result.peak_bytes / 2**20:.1f} MiB")
+    if result.recomputed_share is not None:
+        parts.append(f"recomputed {result.recomputed_share:.0%}")
+    if result.step_ms is not None:
+        parts.append(f"{result.step_ms:.0f} ms")
+    if result.gradient_error is not None and result.status == "ok":
+        parts.append(f"gradient error {result.gradient_error:.0e}")
+    return ", ".join(filter(None, [*parts, result.detail]))
 
 
-def _run_models(args: argparse.Namespace) -> list[Row]:
+def _run_model(
+    args: argparse.Namespace,
+    model: Row,
+    measurer: runner.Runner,
+    fixed: list[arms.Arm],
+    progress: Iterator[str],
+) -> Iterator[arms.Result]:
+    def announce(arm: arms.Arm) -> None:
+        label = f"{model['dev']} {model['name']} {_describe_arm(arm)['build']} {arm}"
+        print(f"[{next(progress)}] {label}: ", end="", flush=True)
+
+    def recall(arm: arms.Arm) -> arms.Result | None:
+        row = _latest(args.output, {**model, **_describe_arm(arm)})
+        if row is None or (row["status"] != "ok" and args.retry_failed):
+            return None
+        return results.read_result({**row, "step_ms": row["abs_latency"]})
+
+    for arm, result in measurer.run_all(
+        fixed, announce, args.peak_limit_shares, recall
+    ):
+        if recall(arm) is None:
+            record(args.output, model, arm, result)
+            print(summary(result), flush=True)
+        else:
+            print(f"{summary(result)} (from {args.output})", flush=True)
+        yield result
+
+
+def _run_models(args: argparse.Namespace) -> list[arms.Result]:
     devices = args.devices or ["cuda" if torch.cuda.is_available() else "cpu"]
     for device in devices:
         common.check_device(device)
@@ -259,23 +266,15 @@ def _run_models(args: argparse.Namespace) -> list[Row]:
     args.output.open("a").close()
     common.read_rows(args.output)
 
-    rows: list[Row] = []
+    measured: list[arms.Result] = []
+    progress = (f"{number}/{total}" for number in itertools.count(1))
     for name, device in cases:
         model = _describe_model(args, name, device)
         build = functools.partial(_build_step, args, name, device)
         with tempfile.TemporaryDirectory() as scratch:
-            runner = arms.Runner(build, settings, scratch)
-            pending = list(fixed)
-            while pending:
-                arm = pending.pop(0)
-                row = _run_arm(args, runner, model, arm, f"{len(rows) + 1}/{total}")
-                rows.append(row)
-                if arm.name == "default" and row["peak_bytes"]:
-                    pending += [
-                        _limit_arm(args, int(share * int(row["peak_bytes"])))
-                        for share in args.peak_limit_shares
-                    ]
-    return rows
+            measurer = runner.Runner(build, settings, scratch)
+            measured += _run_model(args, model, measurer, fixed, progress)
+    return measured
 
 
 def _run_stock(python: str, argv: list[str]) -> int:
@@ -288,7 +287,7 @@ def _run_stock(python: str, argv: list[str]) -> int:
 def main(argv: list[str]) -> int:
     args = _parser().parse_args(argv)
     if args.as_stock:
-        if arms.is_patched():
+        if planning.is_patched():
             raise UsageError(f"--stock-python: {sys.executable} has a patched PyTorch")
         args.solvers = args.stock_solvers
         args.budgets = args.stock_budgets or args.budgets
@@ -301,7 +300,7 @@ def main(argv: list[str]) -> int:
         raise UsageError(f"--stock-python: {args.stock_python} is not an executable")
 
     rows = _run_models(args)
-    bad = sum(row["status"] != "ok" for row in rows)
+    bad = sum(row.status != "ok" for row in rows)
     print(
         f"{len(rows) - bad} of {len(rows)} arms passed; see {args.output}", flush=True
     )

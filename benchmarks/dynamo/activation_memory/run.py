@@ -1,6 +1,7 @@
 """Measure peak memory, recomputation and speed under activation memory budgets.
 
     python run.py --training --accuracy --backend aot_eager --only llama
+    python run.py check --device cuda
     python run.py finetune
     python run.py planning --stock-partitioners unpatched/partitioners.py
     python run.py report activation_memory.csv --plot peak.png
@@ -10,6 +11,7 @@ Each command has its own --help.
 
 import sys
 
+import check
 import finetune
 import harness
 import planning
@@ -19,6 +21,7 @@ from common import UsageError
 
 def main(argv: list[str]) -> int:
     commands = {
+        "check": check.main,
         "finetune": finetune.main,
         "planning": planning.main,
         "report": report.main,

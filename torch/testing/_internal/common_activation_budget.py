@@ -5,7 +5,6 @@ import copy
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
-from unittest import mock
 
 import torch
 import torch._inductor.config
@@ -13,9 +12,10 @@ from torch import fx, nn, Tensor
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.debugging import boxed_nop
 from torch._functorch import config, partitioners
+from torch._functorch._activation_checkpointing.plan import Plan, register_plan_observer
 from torch._logging import warning_once
-from torch.testing._internal.activation_memory import relative_error
 from torch.testing._internal.common_utils import TestCase
+from torch.utils._activation_benchmark.measure import relative_error
 
 
 @dataclass
@@ -23,10 +23,14 @@ class Step:
     loss: Tensor = field(default_factory=lambda: torch.zeros(()))
     gradients: list[Tensor] = field(default_factory=list)
     buffers: list[Tensor] = field(default_factory=list)
-    solver_calls: int = 0
+    plans: list[Plan] = field(default_factory=list)
     # These are filled on "aot_eager" only, with one entry per compiled graph.
     backward_graphs: list[fx.Graph] = field(default_factory=list)
     saved_bytes: list[int] = field(default_factory=list)
+
+    @property
+    def solver_calls(self) -> int:
+        return sum(plan.solve_seconds is not None for plan in self.plans)
 
     def count_in_backward(self, name: str) -> int:
         """How many ops of the backward graphs have ``name`` in their target."""
@@ -137,11 +141,7 @@ def run_step(
     forward: Any = model
     with (
         budget_config(budget, solver, **options),
-        mock.patch.object(
-            partitioners,
-            "_optimize_runtime_with_given_memory",
-            wraps=partitioners._optimize_runtime_with_given_memory,
-        ) as solve,
+        register_plan_observer(step.plans.append),
     ):
         if backend == "aot_eager":
             recorder = _recording_backend(step, keep_input_mutations)
@@ -151,7 +151,6 @@ def run_step(
         torch.manual_seed(0)
         step.loss = forward(*inputs).float().square().mean()
         step.loss.backward()
-    step.solver_calls = solve.call_count
     leaves = [*inputs, *model.parameters()]
     step.gradients = [leaf.grad for leaf in leaves if leaf.grad is not None]
     step.buffers = list(model.buffers())

@@ -3,16 +3,19 @@
 import copy
 from collections.abc import Callable, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.nn.functional as F
-from torch import nn, Tensor
+from torch import fx, nn, Tensor
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.backends.debugging import boxed_nop
 from torch._functorch import partitioners
-from torch._functorch._activation_checkpointing import plan_summary
-from torch._functorch._activation_checkpointing.buffer_graph import BufferGraph
-from torch.testing._internal.activation_memory import peak_bytes
+from torch._functorch._activation_checkpointing.graph.backend import backend_of
+from torch._functorch._activation_checkpointing.graph.buffers import BufferGraph
+from torch._functorch._activation_checkpointing.plan import Plan, register_plan_observer
+from torch._functorch._activation_checkpointing.summary import PlanSummary
 from torch.testing._internal.common_activation_budget import budget_config
+from torch.utils._activation_benchmark.measure import peak_bytes
 
 
 class Residual(nn.Module):
@@ -75,6 +78,22 @@ class _WithLoss(nn.Module):
         return self.model(*inputs).square().mean()
 
 
+def trace_buffer_graph(model: nn.Module, inputs: Sequence[Tensor]) -> BufferGraph:
+    """The ops and buffers of a step that is compiled as one graph on "aot_eager"."""
+    graphs = []
+
+    def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        cut = partitioners.min_cut_rematerialization_partition(joint, *args, **kwargs)
+        node_info = partitioners.classify_nodes(joint, [], kwargs["num_fwd_outputs"])
+        graphs.append(BufferGraph(joint.graph, node_info, backend_of(joint.graph)))
+        return cut
+
+    backend = aot_autograd(fw_compiler=boxed_nop, partition_fn=partition)
+    with budget_config(1.0, "dp"):
+        torch.compile(_WithLoss(model), backend=backend, fullgraph=True)(*inputs)
+    return graphs[0]
+
+
 def plan_and_measure(
     model: nn.Module,
     inputs: Sequence[Tensor],
@@ -83,26 +102,13 @@ def plan_and_measure(
     backend: str = "aot_eager",
     dynamic: bool = False,
     **options: Any,
-) -> tuple[plan_summary.PlanSummary, int]:
-    """Compile a step as one graph. Return the logged plan and the allocator's peak."""
+) -> tuple[PlanSummary, int]:
+    """Compile a step as one graph. Return its plan's figures and the allocator's peak."""
     model = _WithLoss(model)
-    with (
-        budget_config(budget, solver, **options),
-        mock.patch.object(plan_summary, "plan_log") as plan_log,
-    ):
+    plans: list[Plan] = []
+    with budget_config(budget, solver, **options), register_plan_observer(plans.append):
         loss = torch.compile(model, backend=backend, fullgraph=True, dynamic=dynamic)
         loss(*inputs).backward()
     model.zero_grad()
-    return plan_log.debug.call_args.args[1], peak_bytes(
-        lambda: loss(*inputs).backward()
-    )
-
-
-def trace_buffer_graph(model: nn.Module, inputs: Sequence[Tensor]) -> BufferGraph:
-    with mock.patch.object(
-        partitioners,
-        "choose_saved_values_set",
-        wraps=partitioners.choose_saved_values_set,
-    ) as choose:
-        plan_and_measure(model, inputs)
-    return BufferGraph(*choose.call_args.args)
+    summary: Any = plans[-1].summary
+    return summary, peak_bytes(lambda: loss(*inputs).backward(), inputs[0].device)

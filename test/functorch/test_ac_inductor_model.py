@@ -1,0 +1,43 @@
+# Owner(s): ["module: functorch"]
+import torch
+from torch import nn
+from torch._inductor import config
+from torch._inductor.activation_memory import InductorModel
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.testing._internal.common_activation_budget import BudgetTestCase
+from torch.testing._internal.common_activation_peak import plan_and_measure
+from torch.testing._internal.common_utils import run_tests
+
+
+class TestInductorModel(BudgetTestCase):
+    def test_inductors_channels_last_copies_are_predicted(self):
+        model = nn.Sequential(nn.Conv2d(32, 8, 3), nn.ReLU(), nn.Conv2d(8, 8, 3))
+        inputs = [torch.randn(4, 32, 64, 64)]
+        plan, measured = plan_and_measure(model, inputs, backend="inductor")
+        self.assertEqual(plan.predicted_peak_bytes, measured, rtol=0.1, atol=0)
+
+    def test_inlining_stops_where_inductors_config_says(self):
+        graph = make_fx(lambda x: x.neg().abs(), tracing_mode="fake")(
+            torch.ones(4)
+        ).graph
+        _, neg, reader, _ = graph.nodes
+
+        def largest_inlined():
+            model = InductorModel(channels_last=False)
+            sizes = range(1, 100)
+            return (
+                max(n for n in sizes if model.is_inlined(neg, [reader], [neg], n)),
+                max(n for n in sizes if model.is_inlined(neg, [reader], [neg] * n, 1)),
+            )
+
+        with config.patch(realize_acc_reads_threshold=5, realize_opcount_threshold=7):
+            self.assertEqual(largest_inlined(), (5, 7))
+        if config.realize_opcount_threshold is None:  # It then depends on the device.
+            with config.patch(
+                realize_cpu_acc_reads_threshold=13, realize_cpu_opcount_threshold=51
+            ):
+                self.assertEqual(largest_inlined(), (13, 51))
+
+
+if __name__ == "__main__":
+    run_tests()

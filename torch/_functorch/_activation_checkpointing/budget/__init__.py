@@ -1,0 +1,1 @@
+"""The strategy that limits saved bytes, with a knapsack solver."""

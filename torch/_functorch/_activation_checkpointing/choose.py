@@ -1,0 +1,111 @@
+"""
+Chooses what a joint graph saves for backward. ``partitioners.py`` calls only this.
+
+    joint graph -> safe rewrites -> Problem -> strategy -> Plan -> emit
+                   graph/           plan.py    budget/       |     emit.py
+                                               peak/         +-> observers
+
+Imports run one way, and nothing here imports the partitioner or a backend: the
+first hands in a ``Partitioner``, and the second attaches a ``BackendModel``.
+"""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass, replace
+from typing import Any, TYPE_CHECKING
+
+from torch._functorch import config
+from .budget.strategy import KnapsackSearch, plan_for_saved_bytes
+from .emit import emit
+from .graph.backend import backend_of
+from .graph.flops import count_flops, is_costly
+from .graph.recompute_rules import find_unrecomputable, make_safe
+from .graph.rewrites import expose_random_masks
+from .peak.strategy import default_fits, plan_for_peak
+from .peak_limit import get_peak_limit
+from .plan import Plan, Problem, Target
+from .profiler import profile_node
+from .report import report
+from .settings import check_budget_settings
+
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from torch import fx
+    from .graph.values import NodeInfo
+
+
+__all__ = [
+    "choose_saved_values",
+    "FinalValues",
+    "KnapsackSearch",
+    "Partitioner",
+    # What the min-cut and the runtime estimators ask about single ops.
+    "count_flops",
+    "find_unrecomputable",
+    "is_costly",
+    "profile_node",
+]
+
+
+@dataclass(frozen=True)
+class Partitioner:
+    """What planning needs from ``partitioners.py``."""
+
+    # (joint graph, node info): the default plan. With a budget and a KnapsackSearch
+    # as well: a cut for that budget.
+    min_cut: Callable[..., list[fx.Node]]
+    knapsack_solver: Callable[..., Any]
+    estimate_runtime: Callable[[fx.Node], float]
+    is_custom_op: Callable[[fx.Node], bool]
+    agree_across_ranks: Callable[[fx.Graph, list[fx.Node]], list[fx.Node]]
+    custom_solver_type: type
+    custom_estimator_type: type
+
+
+class FinalValues(list["fx.Node"]):
+    """Values to save that the ranks have agreed on, and that nothing may change."""
+
+
+def choose_saved_values(
+    joint_graph: fx.Graph, node_info: NodeInfo, budget: float, partitioner: Partitioner
+) -> FinalValues:
+    check_budget_settings(
+        budget, partitioner.custom_solver_type, partitioner.custom_estimator_type
+    )
+    target = Target(config.activation_memory_budget_solver, budget, get_peak_limit())
+    problem = Problem(
+        joint_graph,
+        node_info,
+        backend_of(joint_graph),
+        tuple(partitioner.min_cut(joint_graph, node_info)),
+        functools.cache(partitioner.estimate_runtime),
+        lambda node: is_costly(node) or partitioner.is_custom_op(node),
+    )
+
+    # Where the default plan will do, the graph is left as it is.
+    if budget == 1 and default_fits(problem, target.peak_limit_bytes):
+        saved = problem.default_saved
+        plan = Plan(saved, problem.order_on_demand(saved))
+    else:
+        if expose_random_masks(joint_graph, node_info):
+            problem = replace(problem)
+        if target.solver == "peak_aware":
+            plan = plan_for_peak(problem, target)
+        else:
+            plan = plan_for_saved_bytes(
+                problem, target, partitioner.min_cut, partitioner.knapsack_solver
+            )
+
+    final = make_safe(joint_graph, node_info, list(plan.saved))
+    if config._sync_decision_cross_ranks:
+        final = partitioner.agree_across_ranks(joint_graph, final)
+    if tuple(final) != plan.saved:
+        problem = replace(problem)
+        order = problem.order_on_demand(final)
+        plan = replace(plan, saved=tuple(final), backward_order=order)
+
+    report(problem, target, plan)
+    return FinalValues(emit(problem, plan))

@@ -1,0 +1,186 @@
+"""What a backend allocates besides the values of a graph, and what it fuses away."""
+
+import math
+from collections.abc import Collection
+
+import torch
+from torch import fx
+from torch._functorch._activation_checkpointing.compat import size_hint
+from torch._functorch._activation_checkpointing.graph.values import get_argument
+
+
+aten = torch.ops.aten
+
+_META_KEY = "activation_memory_backend"
+
+# Scratch memory of ATen's CPU kernels, as a multiple of their first input.
+_CPU_SCRATCH: dict[object, float] = {
+    aten._safe_softmax: 0.25,
+    aten.logsumexp: 1,
+    aten.mse_loss: 1,
+    aten.native_batch_norm_backward: 1,
+    aten.native_dropout: 1,
+    aten.native_dropout_backward: 1,
+}
+
+_COPY_STRIDED_INPUTS = (
+    aten._log_softmax,
+    aten._log_softmax_backward_data,
+    aten._softmax,
+    aten._softmax_backward_data,
+    aten.embedding_dense_backward,
+    aten.native_layer_norm,
+    aten.native_layer_norm_backward,
+)
+
+
+def op_packet(node: fx.Node) -> object:
+    return getattr(node.target, "overloadpacket", None)
+
+
+def _nbytes(tensor: torch.Tensor) -> int:
+    return size_hint(tensor.numel()) * tensor.element_size()
+
+
+def _shape(tensor: torch.Tensor) -> list[int]:
+    return [size_hint(size) for size in tensor.shape]
+
+
+def _is_contiguous(tensor: torch.Tensor) -> bool:
+    # Tensor.is_contiguous would guard on dynamic sizes.
+    shape = _shape(tensor)
+    return all(
+        shape[dim] == 1 or size_hint(stride) == math.prod(shape[dim + 1 :])
+        for dim, stride in enumerate(tensor.stride())
+    )
+
+
+def is_pointwise(node: fx.Node) -> bool:
+    return torch.Tag.pointwise in getattr(node.target, "tags", ())
+
+
+def _convolution_scratch(node: fx.Node, made_channels_last: bool) -> int:
+    backward = op_packet(node) is aten.convolution_backward
+    data = get_argument(node, "input").meta["val"]
+    weight = get_argument(node, "weight").meta["val"]
+    result = (get_argument(node, "grad_output") if backward else node).meta["val"]
+    in_bytes, out_bytes, weight_bytes = map(_nbytes, (data, result, weight))
+    batch, channels, *_ = _shape(data)
+    channels_last = (made_channels_last and data.dim() == 4) or (
+        channels > 1 and size_hint(data.stride(1)) == 1
+    )
+    if data.device.type != "cpu":
+        # cuDNN's tensor core kernels are channels-last, and work on transposed copies.
+        transposes = data.is_cuda and data.element_size() == 2 and not channels_last
+        return in_bytes + out_bytes + weight_bytes if transposes else 0
+
+    # ATen's own kernel unfolds the input. On one thread ATen also prefers it for a
+    # small 1 x 1 convolution, where it needs nothing. That is left out, so that the
+    # answer is the same on every rank.
+    strided = any(step != 1 for step in get_argument(node, "stride"))
+    window = math.prod(_shape(weight)[2:])
+    if (
+        not torch.backends.mkldnn.is_available()
+        or data.dtype == torch.float64
+        or (batch == 1 and size_hint(data.numel()) <= 20480 and window <= 9)
+    ):
+        positions = math.prod(_shape(result)[2:])
+        columns = batch * channels * window * positions * data.element_size()
+        return columns if window > 1 or strided else 0
+
+    # oneDNN reorders each operand that is not channels-last into a blocked layout.
+    if channels_last:
+        return weight_bytes * (2 if backward else 1)
+    if backward:
+        return max(in_bytes + out_bytes + weight_bytes, 2 * in_bytes * strided)
+    transposed = get_argument(node, "transposed")
+    return max(in_bytes + weight_bytes, out_bytes * (2 if transposed else 1))
+
+
+def _aten_scratch(node: fx.Node) -> int:
+    inputs = [
+        val
+        for arg in node.all_input_nodes
+        if isinstance(val := arg.meta.get("val"), torch.Tensor)
+        and val.layout == torch.strided
+    ]
+    if not inputs:
+        return 0
+    op, scratch = op_packet(node), 0
+    if op in _COPY_STRIDED_INPUTS:
+        scratch = sum(_nbytes(val) for val in inputs if not _is_contiguous(val))
+    if inputs[0].device.type != "cpu":
+        return scratch
+    result = node.meta.get("val")
+    if is_pointwise(node) and isinstance(result, torch.Tensor):
+        # CPU kernels promote an operand of another dtype by copying it.
+        scratch += sum(
+            size_hint(val.numel()) * result.element_size()
+            for val in inputs
+            if val.dtype != result.dtype
+            and result.dtype != torch.bool
+            and op not in (aten.where, aten.masked_fill)
+        )
+    return scratch + int(_CPU_SCRATCH.get(op, 0) * _nbytes(inputs[0]))
+
+
+class BackendModel:
+    """
+    How a backend runs a graph, as far as memory goes.
+
+    This class describes ATen's kernels, called one by one. A compiler overrides what
+    it does otherwise, and hands its model to the partitioner with ``attach``. The
+    answers may depend on the graph and on settings that ranks share, and nothing else.
+    """
+
+    # Whether 4-d convolutions run channels-last, whatever the graph's strides.
+    channels_last: bool = False
+    # Whether the backend has kernels of its own for all but the costly ops.
+    generates_kernels: bool = False
+
+    def attach(self, joint_module: fx.GraphModule) -> None:
+        joint_module.meta[_META_KEY] = self
+
+    def workspace_bytes(self, node: fx.Node) -> int:
+        """What ``node``'s kernel allocates and frees again, besides its results."""
+        if op_packet(node) in (aten.convolution, aten.convolution_backward):
+            return _convolution_scratch(node, self.channels_last)
+        return 0 if self.generates_kernels else _aten_scratch(node)
+
+    def copies_input(self, node: fx.Node) -> bool:
+        """Whether ``node`` is an input that a convolution needs in another layout."""
+        val = node.meta.get("val")
+        return (
+            self.channels_last
+            and node.op == "placeholder"
+            and isinstance(val, torch.Tensor)
+            and val.dim() == 4
+            and any(op_packet(user) is aten.convolution for user in node.users)
+            and size_hint(val.stride(1)) != 1
+        )
+
+    def shares_kernel_call(self, node: fx.Node) -> bool:
+        """Whether ``node`` runs in one call with its neighbours, freeing nothing."""
+        return False
+
+    def is_inlined(
+        self,
+        node: fx.Node,
+        readers: Collection[fx.Node],
+        expression: Collection[fx.Node],
+        num_loads: int,
+    ) -> bool:
+        """
+        Whether ``node`` is computed inside its readers' kernels. ``expression`` is
+        ``node`` and the nodes inlined into it, which load ``num_loads`` tensors.
+        """
+        return False
+
+    def keep_order(self, joint_graph: fx.Graph) -> None:
+        """Ask that the graphs cut from ``joint_graph`` run their ops in order."""
+
+
+def backend_of(joint_graph: fx.Graph) -> BackendModel:
+    """The model that was attached to the graph's module, or else ATen's."""
+    owner = joint_graph.owning_module
+    return (owner.meta.get(_META_KEY) if owner is not None else None) or BackendModel()

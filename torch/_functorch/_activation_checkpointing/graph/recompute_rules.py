@@ -1,0 +1,184 @@
+"""
+The one rule for what backward may never recompute.
+
+Recomputing must give the value that forward saw, and do nothing else. That
+excludes
+
+* ops that draw from a generator. Ops that take their seed as a tensor are pure,
+  and ``checkpoint`` replays the generator for the ops inside it;
+* ops with effects, in-place ops and collectives;
+* ops that a selective checkpoint policy marks ``MUST_SAVE``;
+* reads of an input that forward goes on to mutate. Backward gets a value derived
+  from it, or a copy taken before the mutation.
+
+``solve_min_cut`` keeps to the rule. ``make_safe`` and ``snapshot_mutated_inputs``
+hold every plan to it, however the plan was made.
+"""
+
+from __future__ import annotations
+
+import operator
+from typing import TYPE_CHECKING
+
+import torch
+from torch import fx
+from torch._functorch import config
+from torch._functorch._activation_checkpointing.graph.rewrites import (
+    expose_random_masks,
+    find_mutated_inputs,
+)
+from torch._functorch._activation_checkpointing.graph.values import (
+    aliased_input,
+    backward_needs,
+    get_argument,
+    is_checkpointed,
+    is_pinned_to_forward,
+    is_saveable,
+    nested_nodes,
+    storage_bytes,
+    storage_root,
+)
+from torch.utils._ordered_set import OrderedSet
+from torch.utils.checkpoint import CheckpointPolicy
+
+
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+
+    from torch._functorch._activation_checkpointing.graph.values import NodeInfo
+
+
+_COLLECTIVE_NAMESPACES = (
+    "_c10d_functional",
+    "_c10d_functional_autograd",
+    "_dtensor",
+    "c10d",
+    "c10d_functional",
+    "symm_mem",
+)
+
+
+def _operators(node: fx.Node) -> list[torch._ops.OpOverload]:
+    # Wrappers such as auto_functionalized take the operator as an argument.
+    candidates = (node.target, *node.args)
+    return [op for op in candidates if isinstance(op, torch._ops.OpOverload)]
+
+
+def _draws_random_numbers(node: fx.Node) -> bool:
+    if not any(torch.Tag.nondeterministic_seeded in op.tags for op in _operators(node)):
+        return False
+    # The tag is per operator, and these arguments switch ATen's draws off.
+    return getattr(node.target, "namespace", None) != "aten" or not (
+        get_argument(node, "dropout_p") == 0
+        or get_argument(node, "train") is False
+        or get_argument(node, "training") is False
+    )
+
+
+def _why_impure(node: fx.Node) -> str | None:
+    if _draws_random_numbers(node):
+        return "random op"
+    if node.target is torch.ops.higher_order.with_effects:
+        return "op with side effects"
+    if not config.unsafe_allow_optimization_of_collectives and any(
+        op.namespace in _COLLECTIVE_NAMESPACES for op in _operators(node)
+    ):
+        return "collective"
+    return None
+
+
+def _is_marked_must_save(node: fx.Node) -> bool:
+    # Views and getitems compute nothing: the op behind them carries the mark.
+    # Symbolic floats and devices cannot be saved whatever the policy says.
+    return (
+        node.meta.get("recompute") == CheckpointPolicy.MUST_SAVE
+        and node.target is not operator.getitem
+        and not getattr(node.target, "is_view", False)
+        and not isinstance(node.meta.get("val"), (torch.SymFloat, torch.device))
+    )
+
+
+def find_unrecomputable(node_info: NodeInfo) -> dict[fx.Node, str]:
+    """Map each forward op that backward must not run to the reason."""
+    reasons = {}
+    for node in node_info.required_fw_nodes:
+        if node.op != "call_function" or is_checkpointed(node):
+            continue
+        if _is_marked_must_save(node):
+            reasons[node] = "marked MUST_SAVE"
+        elif is_pinned_to_forward(node):
+            reasons[node] = "must run in forward"
+        elif reason := next(filter(None, map(_why_impure, nested_nodes(node))), None):
+            reasons[node] = reason
+    return reasons
+
+
+def is_safe(node_info: NodeInfo, saved: Iterable[fx.Node]) -> bool:
+    """Whether backward runs no unrecomputable op when ``saved`` is saved."""
+    banned = find_unrecomputable(node_info)
+    return not banned or backward_needs(node_info, saved).computed.isdisjoint(banned)
+
+
+def cheapest_safe_cut(joint_graph: fx.Graph, node_info: NodeInfo) -> list[fx.Node]:
+    """
+    The plan that saves the fewest bytes under the rule. Any superset is safe too.
+
+    It is a minimum cut between the unrecomputable values and backward, weighed in
+    bytes alone: ``solve_min_cut`` also charges for inputs and for lost fusion.
+    Ties go to the cut nearest to backward, which recomputes least.
+    """
+    import networkx as nx
+
+    expose_random_masks(joint_graph, node_info)
+    everything = backward_needs(node_info, ())
+    sources = OrderedSet(find_unrecomputable(node_info)) & everything.computed
+    sources |= find_mutated_inputs(joint_graph, node_info) & OrderedSet(
+        everything.saved
+    )
+    if not sources:
+        return everything.saved
+
+    # An edge without a capacity cannot be cut.
+    flow = nx.DiGraph()
+    flow.add_nodes_from(("source", "sink"))
+    flow.add_edges_from(("source", (node, "in")) for node in sources)
+    last_resort = sum(map(storage_bytes, joint_graph.nodes)) + 1
+    for node in joint_graph.nodes:
+        if (node, "in") not in flow:
+            continue
+        if node in node_info.tangents_closure or (
+            node.meta.get("partitioner_tag") == "is_backward"
+            and not node_info.is_required_fw(node)
+        ):
+            flow.add_edge((node, "in"), "sink")
+            continue
+        flow.add_edge((node, "in"), (node, "out"))
+        if is_saveable(node):
+            # The extra byte makes a base cheaper than its views.
+            nbytes = storage_bytes(storage_root(node)) + bool(aliased_input(node))
+            flow.edges[(node, "in"), (node, "out")]["capacity"] = (
+                last_resort if is_checkpointed(node) else nbytes
+            )
+        if node_info.is_required_bw(node):
+            flow.add_edge((node, "out"), "sink")
+        for user in node.users:
+            if user in everything.computed:
+                flow.add_edge((node, "out"), (user, "in"))
+
+    _, (forward, backward) = nx.minimum_cut(flow, "source", "sink")
+    cut = [
+        node
+        for node in joint_graph.nodes
+        if (node, "in") in forward and (node, "out") in backward
+    ]
+    return backward_needs(node_info, cut).saved
+
+
+def make_safe(
+    joint_graph: fx.Graph, node_info: NodeInfo, saved: list[fx.Node]
+) -> list[fx.Node]:
+    """Return ``saved`` if backward runs no unrecomputable op, else with what it lacks."""
+    if is_safe(node_info, saved):
+        return saved
+    safe_cut = cheapest_safe_cut(joint_graph, node_info)
+    return backward_needs(node_info, saved + safe_cut).saved

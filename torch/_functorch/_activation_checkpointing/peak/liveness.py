@@ -1,0 +1,338 @@
+"""
+Predicts the peak memory of forward and backward for a set of saved buffers.
+
+Saved bytes say little about the peak. Backward recomputes a value just before its
+first use and holds it until its last, so a long chain with nothing saved on it is
+rebuilt, and alive, all at once. This model follows that order, the one that
+``reordering_to_mimic_autograd_engine`` makes.
+
+Inductor's ``memory_estimator`` profiles a graph that has been partitioned, in time
+linear in its size. A search asks about thousands of plans that differ by a buffer,
+so here a change costs only as much as the lifetimes that it moves.
+"""
+
+from __future__ import annotations
+
+import heapq
+from collections import defaultdict
+from typing import NamedTuple, TYPE_CHECKING
+
+
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Sequence
+
+    from torch import fx
+    from torch._functorch._activation_checkpointing.graph.buffers import BufferGraph
+
+
+class _Timeline:
+    """
+    Live bytes over time, where a time is ``step * stride + offset``.
+
+    A step holds a few events. A segment tree over the steps keeps each range's net
+    change and highest running total, so a peak costs O(log steps) per changed step.
+    """
+
+    def __init__(self, steps: int, stride: int) -> None:
+        self._stride = stride
+        self._leaves = 1 << (steps - 1).bit_length()
+        self._events: dict[int, dict[int, int]] = defaultdict(dict)
+        self._net = [0] * (2 * self._leaves)
+        self._high = [0] * (2 * self._leaves)
+        self.dirty: set[int] = set()
+
+    def add(self, time: int, nbytes: int) -> None:
+        step = time // self._stride
+        events = self._events[step]
+        if total := events.pop(time, 0) + nbytes:
+            events[time] = total
+        self.dirty.add(step)
+
+    def _flush(self) -> None:
+        net, high = self._net, self._high
+        parents = set()
+        for step in self.dirty:
+            events = self._events[step]
+            total = highest = 0
+            for time in sorted(events):
+                total += events[time]
+                if total > highest:
+                    highest = total
+            leaf = self._leaves + step
+            net[leaf], high[leaf] = total, highest
+            parents.add(leaf >> 1)
+        self.dirty.clear()
+        while parents and 0 not in parents:
+            for parent in parents:
+                left = 2 * parent
+                net[parent] = net[left] + net[left + 1]
+                through = net[left] + high[left + 1]
+                high[parent] = max(high[left], through)
+            parents = {parent >> 1 for parent in parents}
+
+    def peak(self) -> int:
+        self._flush()
+        return self._high[1]
+
+    def peak_between(self, first_step: int, last_step: int) -> int:
+        self._flush()
+        net, high = self._net, self._high
+        low, end = first_step + self._leaves, last_step + self._leaves + 1
+        live, tree = 0, low
+        while tree > 1:
+            if tree & 1:
+                live += net[tree - 1]
+            tree >>= 1
+        lefts: list[int] = []
+        rights: list[int] = []
+        while low < end:
+            if low & 1:
+                lefts.append(low)
+            if end & 1:
+                rights.append(end - 1)
+            low, end = (low + 1) >> 1, end >> 1
+        highest = 0
+        for tree in lefts + rights[::-1]:
+            highest = max(highest, live + high[tree])
+            live += net[tree]
+        return highest
+
+    def peak_time(self) -> int:
+        """The earliest time at which the peak is reached."""
+        wanted, tree = self.peak(), 1
+        while tree < self._leaves:
+            tree *= 2
+            if self._high[tree] != wanted:
+                wanted -= self._net[tree]
+                tree += 1
+        step = tree - self._leaves
+        for time, nbytes in sorted(self._events[step].items()):
+            wanted -= nbytes
+            if wanted <= 0:
+                return time
+        return step * self._stride
+
+
+class Peak(NamedTuple):
+    nbytes: int
+    step: int
+    # "forward", "backward" or "recomputation", and the op that runs then.
+    phase: str
+    node: fx.Node | None
+
+
+class LivenessModel:
+    """
+    The live bytes of a training step under a saved set that can be edited.
+
+    With n ops, forward runs op i at step i. Backward runs its own op i at step
+    n + i, after the ops that it is the first to need, which share its step in graph
+    order. Bytes count from the level before the step, gradients included.
+
+    ``op_costs`` prices each op, for ``recompute_cost``.
+    """
+
+    def __init__(
+        self, graph: BufferGraph, op_costs: Sequence[int], saved: Iterable[int]
+    ) -> None:
+        self.graph = graph
+        self.op_costs = op_costs
+        self.saved = [False] * len(graph.buffers)
+        for index in saved:
+            self.saved[index] = True
+        self.recompute_cost = 0
+        # How many unrecomputable ops the saved set makes backward run.
+        self.violations = 0
+        # Ops placed so far: a measure of time that is the same on every run.
+        self.work = 0
+
+        n = self._num_ops = len(graph.ops)
+        # Within a step, op i allocates at offset 2i and frees at 2i + 1.
+        self._stride = 2 * n + 2
+        self._last_step = 2 * n
+        self._never = 2 * n + 1
+        self._timeline = _Timeline(2 * n + 2, self._stride)
+        # Per op: its step in backward, and when it lets go of its inputs there.
+        self._step = [self._never] * n
+        self._release = [0] * n
+        # Per buffer: the (start, stop) times of its lives, and its first demand.
+        self._lives: list[tuple[tuple[int, int], ...]] = [()] * len(graph.buffers)
+        self._needed_at = [self._never] * len(graph.buffers)
+
+        self._forward_stop = [0] * len(graph.buffers)
+        release = [0] * n
+        for index in reversed(range(n)):
+            op = graph.ops[index]
+            if not op.in_forward:
+                continue
+            start = index * self._stride + 2 * index
+            self._hold(start, start + 1, op.workspace_bytes)
+            end = op.kernel_end or index
+            release[index] = end * self._stride + 2 * end + 1
+            for written in op.writes:
+                readers = graph.buffers[written].readers
+                stop = max([start + 1, *(release[reader] for reader in readers)])
+                self._forward_stop[written] = stop
+                if op.inlined_in_forward:
+                    release[index] = max(release[index], stop)
+        self._propagate(range(n))
+
+    def set_saved(self, buffers: Iterable[int]) -> None:
+        wanted = set(buffers)
+        self.toggle([i for i, saved in enumerate(self.saved) if saved != (i in wanted)])
+
+    def toggle(self, buffers: Sequence[int]) -> tuple[int, int]:
+        """
+        Save the unsaved among ``buffers`` and drop the saved; a second call undoes it.
+        Return the range of backward steps in which an allocation or a free moved.
+        """
+        for index in buffers:
+            self.saved[index] = not self.saved[index]
+        pending, self._timeline.dirty = self._timeline.dirty, set()
+        self._propagate(self.graph.buffers[index].writer for index in buffers)
+        moved = [step for step in self._timeline.dirty if step >= self._num_ops]
+        self._timeline.dirty |= pending
+        return (min(moved), max(moved)) if moved else (self._never, self._never)
+
+    def peak_bytes(self, steps: tuple[int, int] | None = None) -> int:
+        """The most live bytes, over the whole step or an inclusive range of steps."""
+        return self._timeline.peak_between(*steps) if steps else self._timeline.peak()
+
+    def peak(self) -> Peak:
+        step, offset = divmod(self._timeline.peak_time(), self._stride)
+        op = self.graph.ops[offset // 2] if self.peak_bytes() else None
+        if op is None or step < self._num_ops:
+            phase = "forward"
+        else:
+            phase = "recomputation" if op.in_forward else "backward"
+        return Peak(self.peak_bytes(), step, phase, op.node if op else None)
+
+    def is_needed(self, buffer: int) -> bool:
+        """Whether backward reads the buffer, be it saved or recomputed."""
+        return self._needed_at[buffer] != self._never
+
+    def kept(self) -> list[int]:
+        """The saved buffers that backward reads. The others cost nothing."""
+        return [i for i, saved in enumerate(self.saved) if saved and self.is_needed(i)]
+
+    def live_at(self, step: int) -> list[int]:
+        """The buffers that are alive at some time during ``step``."""
+        first, last = step * self._stride, (step + 1) * self._stride
+        return [
+            index
+            for index, lives in enumerate(self._lives)
+            if any(start < last and stop >= first for start, stop in lives)
+        ]
+
+    def ops_spared_by(self, buffers: Sequence[int]) -> list[int]:
+        """The ops that backward would no longer run if ``buffers`` were saved too."""
+        graph, step, never = self.graph, self._step, self._never
+        spared: dict[int, None] = {}
+        heap = sorted({-graph.buffers[index].writer for index in buffers})
+        seen = set(heap)
+        while heap:
+            index = -heapq.heappop(heap)
+            op = graph.ops[index]
+            if step[index] == never or any(
+                step[reader] != never and reader not in spared
+                for written in op.writes
+                if not self.saved[written] and written not in buffers
+                for reader in graph.buffers[written].readers
+            ):
+                continue
+            spared[index] = None
+            for source in op.reads:
+                key = -graph.buffers[source].writer
+                if not self.saved[source] and key not in seen:
+                    seen.add(key)
+                    heapq.heappush(heap, key)
+        return list(spared)
+
+    def _hold(self, start: int, stop: int, nbytes: int) -> None:
+        if nbytes:
+            self._timeline.add(start, nbytes)
+            self._timeline.add(stop, -nbytes)
+
+    def _propagate(self, changed_ops: Iterable[int]) -> None:
+        # An op's timing follows from its readers', so later ops go first.
+        heap = sorted({-index for index in changed_ops})
+        seen = set(heap)
+        while heap:
+            index = -heapq.heappop(heap)
+            self.work += 1
+            if not self._place(index):
+                continue
+            for source in self.graph.ops[index].reads:
+                key = -self.graph.buffers[source].writer
+                if key not in seen:
+                    seen.add(key)
+                    heapq.heappush(heap, key)
+
+    def _place(self, index: int) -> bool:
+        """Work out when an op runs and its buffers live. Return whether it moved."""
+        op, buffers = self.graph.ops[index], self.graph.buffers
+        never, stride = self._never, self._stride
+        end_of_time = (self._last_step + 1) * stride - 1
+
+        step = self._num_ops + index if op.in_backward else never
+        last_uses = []
+        for written in op.writes:
+            buffer = buffers[written]
+            first = min(map(self._step.__getitem__, buffer.readers), default=never)
+            last = max(map(self._release.__getitem__, buffer.readers), default=0)
+            if buffer.held_from_backward:
+                first, last = min(first, self._last_step), end_of_time
+            self._needed_at[written] = first
+            last_uses.append(last)
+            if first < step and not self.saved[written]:
+                step = first
+        runs = step != never
+        start = step * stride + 2 * index
+        release = start + 1 if runs else 0
+        if op.in_backward and op.kernel_end:
+            # What is recomputed for the next op joins the call that comes before it.
+            next_step = self._num_ops + op.kernel_end + 1
+            release = next_step * stride + 2 * op.kernel_end + 1
+
+        for written, last in zip(op.writes, last_uses):
+            buffer = buffers[written]
+            kept = self.saved[written] and last > 0
+            lives: tuple[tuple[int, int], ...] = ()
+            if kept or (op.in_forward and not op.inlined_in_forward):
+                stop = last if kept else self._forward_stop[written]
+                if buffer.held_from_forward:
+                    stop = end_of_time
+                lives = ((index * stride + 2 * index, stop),)
+            if runs and op.inlined_in_backward:
+                release = max(release, last)
+            elif runs:
+                # An op with several results makes them all, even one that is saved.
+                lives += ((start, start + 1 if kept else max(last, start + 1)),)
+            if lives != self._lives[written]:
+                for life in self._lives[written]:
+                    if life not in lives:
+                        self._hold(*life, -buffer.nbytes)
+                for life in lives:
+                    if life not in self._lives[written]:
+                        self._hold(*life, buffer.nbytes)
+                self._lives[written] = lives
+
+        old_step = self._step[index]
+        if step == old_step and release == self._release[index]:
+            return False
+        self._step[index], self._release[index] = step, release
+        if old_step != never:
+            old_start = old_step * stride + 2 * index
+            self._hold(old_start, old_start + 1, -op.workspace_bytes)
+        if runs:
+            self._hold(start, start + 1, op.workspace_bytes)
+        if op.in_forward:
+            change = runs - (old_step != never)
+            self.recompute_cost += change * self.op_costs[index]
+            self.violations += 0 if op.recomputable else change
+        return True
+
+
+def predict_peak(graph: BufferGraph, saved: Iterable[fx.Node]) -> Peak:
+    """The peak of forward and backward when the nodes ``saved`` are saved."""
+    return LivenessModel(graph, [0] * len(graph.ops), graph.buffers_of(saved)).peak()

@@ -1,0 +1,153 @@
+"""The values that pass through planning, and the hook for observing its result."""
+
+from __future__ import annotations
+
+import functools
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from torch._functorch._activation_checkpointing.graph.buffers import BufferGraph
+from torch._functorch._activation_checkpointing.graph.rewrites import (
+    find_mutated_inputs,
+)
+from torch._functorch._activation_checkpointing.graph.values import (
+    backward_needs,
+    storage_bytes,
+    storage_root,
+)
+from torch.utils._ordered_set import OrderedSet
+from torch.utils.hooks import RemovableHandle
+
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable
+
+    from torch import fx
+    from torch._functorch._activation_checkpointing.graph.backend import BackendModel
+    from torch._functorch._activation_checkpointing.graph.values import NodeInfo
+    from torch._functorch._activation_checkpointing.summary import PlanSummary
+
+
+@dataclass(frozen=True)
+class Target:
+    """What the user asked for."""
+
+    # A built-in solver's name, or a CustomKnapsackSolver.
+    solver: object
+    budget: float
+    peak_limit_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class Problem:
+    """
+    One joint graph to plan, with its costs and the model of the backend that runs it.
+
+    Derived facts are computed on first use, so that budget 1 pays for none of them.
+    A rewrite of the graph therefore needs a new Problem.
+    """
+
+    joint_graph: fx.Graph
+    node_info: NodeInfo
+    backend: BackendModel
+    # What the partitioner saves at budget 1.
+    default_saved: tuple[fx.Node, ...]
+    estimate_runtime: Callable[[fx.Node], float]
+    # Whether an op is worth the estimator's time.
+    is_priced: Callable[[fx.Node], bool]
+
+    @functools.cached_property
+    def buffers(self) -> BufferGraph:
+        """The ops and buffers, with their bytes and what may be recomputed."""
+        return BufferGraph(self.joint_graph, self.node_info, self.backend)
+
+    @functools.cached_property
+    def _mutated_inputs(self) -> OrderedSet[fx.Node]:
+        return find_mutated_inputs(self.joint_graph, self.node_info)
+
+    def kept_storages(self, saved: Iterable[fx.Node]) -> OrderedSet[fx.Node]:
+        """
+        The nodes that allocate what ``saved`` keeps alive for backward.
+
+        A storage is kept once and whole, however many views of it are saved. Inputs
+        are alive anyway, except for the copy of one that forward mutates.
+        """
+        roots = map(storage_root, backward_needs(self.node_info, saved).saved)
+        return OrderedSet(
+            root
+            for root in roots
+            if root.op == "call_function" or root in self._mutated_inputs
+        )
+
+    def saved_bytes(self, saved: Iterable[fx.Node]) -> int:
+        return sum(map(storage_bytes, self.kept_storages(saved)))
+
+    def order_on_demand(self, saved: Iterable[fx.Node]) -> tuple[fx.Node, ...]:
+        """Backward's ops in graph order, each after what it is the first to need."""
+        pending = backward_needs(self.node_info, saved).computed
+        order: list[fx.Node] = []
+        started = False
+        for node in self.joint_graph.nodes:
+            on_tangent = node in self.node_info.tangents_closure
+            started |= on_tangent and node.op != "placeholder"
+            if node.op == "output":
+                stack = node.all_input_nodes
+            else:
+                stack = [node] if started else []
+            needed = []
+            while stack:
+                if (top := stack.pop()) in pending:
+                    pending.remove(top)
+                    needed.append(top)
+                    stack += top.all_input_nodes
+            order += (op for op in sorted(needed) if op.op == "call_function")
+        return tuple(order)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How one graph's backward gets the values of forward."""
+
+    saved: tuple[fx.Node, ...]
+    # The joint graph's ops as backward runs them. An op of forward that appears
+    # again is recomputed again, and later ops read the later value.
+    backward_order: tuple[fx.Node, ...]
+    # Whether the backend must keep to that order for the plan to reach its target.
+    keeps_order: bool = False
+    # The bytes that may be saved; None if the target does not limit them.
+    budget_bytes: int | None = None
+    # Both are None if no search was needed. A proof is that of the knapsack.
+    proved_optimal: bool | None = None
+    solve_seconds: float | None = field(default=None, compare=False)
+    # The predicted figures. A plan that reaches an observer has them.
+    summary: PlanSummary | None = None
+
+
+_observers: OrderedDict[int, tuple[Callable[[Plan], object], Callable[[], bool]]] = (
+    OrderedDict()
+)
+
+
+def register_plan_observer(
+    observer: Callable[[Plan], object], *, when: Callable[[], bool] = lambda: True
+) -> RemovableHandle:
+    """
+    Call ``observer`` with the final plan of each graph that is partitioned.
+
+    A graph that comes from a compile cache is not partitioned. Predicting a plan's
+    figures takes time, which is spent only if some observer's ``when()`` is true.
+    The handle removes the observer, and works as a context manager::
+
+        plans = []
+        with register_plan_observer(plans.append):
+            torch.compile(model)(x)
+        print(plans[0].summary.predicted_peak_bytes)
+    """
+    handle = RemovableHandle(_observers)
+    _observers[handle.id] = observer, when
+    return handle
+
+
+def active_observers() -> list[Callable[[Plan], object]]:
+    return [observer for observer, when in _observers.values() if when()]

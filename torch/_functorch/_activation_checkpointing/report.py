@@ -1,0 +1,95 @@
+"""Predicts the figures of a final plan, and hands it to observers such as the log."""
+
+from __future__ import annotations
+
+import logging
+import re
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from torch._functorch._activation_checkpointing.graph.flops import count_flops
+from torch._functorch._activation_checkpointing.graph.values import storage_bytes
+from torch._functorch._activation_checkpointing.peak.liveness import predict_peak
+from torch._functorch._activation_checkpointing.plan import (
+    active_observers,
+    register_plan_observer,
+)
+from torch._functorch._activation_checkpointing.summary import PlanSummary
+from torch._logging import getArtifactLogger, warning_once
+
+
+if TYPE_CHECKING:
+    from torch import fx
+    from torch._functorch._activation_checkpointing.plan import Plan, Problem, Target
+
+
+# Handlers are attached by this name, whichever module does the logging.
+_LOGGER_NAME = "torch._functorch._activation_checkpointing.plan_summary"
+log = logging.getLogger(_LOGGER_NAME)
+plan_log = getArtifactLogger(_LOGGER_NAME, "activation_memory_plan")
+
+_LARGEST_SHOWN = 5
+
+register_plan_observer(
+    lambda plan: plan_log.debug("%s", plan.summary),
+    when=lambda: plan_log.isEnabledFor(logging.DEBUG),
+)
+
+
+def _describe(node: fx.Node) -> str:
+    """The node's name, and the innermost line of user code behind it."""
+    frames = re.findall(r'File "(.*)", line (\d+).*\n(.*)', node.stack_trace or "")
+    if not frames:
+        return node.name
+    path, line, code = frames[-1]
+    return f"{node.name} at {path}:{line}: {code.strip()}"
+
+
+def summarize(problem: Problem, target: Target, plan: Plan) -> PlanSummary:
+    solver = target.solver
+    peak = predict_peak(problem.buffers, plan.saved)
+    flops = {node: count_flops(node) for node in problem.node_info.required_fw_nodes}
+    kept = sorted(problem.kept_storages(plan.saved), key=storage_bytes, reverse=True)
+    return PlanSummary(
+        solver=solver if isinstance(solver, str) else type(solver).__name__,
+        budget=target.budget,
+        saved_bytes=sum(map(storage_bytes, kept)),
+        budget_bytes=plan.budget_bytes,
+        predicted_peak_bytes=peak.nbytes,
+        peak_location=peak.phase + (f" of {_describe(peak.node)}" if peak.node else ""),
+        recomputed_flops=sum(flops.get(node, 0) for node in plan.backward_order),
+        forward_flops=sum(flops.values()),
+        proved_optimal=plan.proved_optimal,
+        largest_saved=tuple(
+            (storage_bytes(node), _describe(node))
+            for node in kept[:_LARGEST_SHOWN]
+            if storage_bytes(node)
+        ),
+    )
+
+
+def _saves_bytes_in_vain(problem: Problem, plan: Plan) -> bool:
+    default = problem.default_saved
+    return (
+        problem.saved_bytes(plan.saved) < problem.saved_bytes(default)
+        and predict_peak(problem.buffers, plan.saved).nbytes
+        >= predict_peak(problem.buffers, default).nbytes
+    )
+
+
+def report(problem: Problem, target: Target, plan: Plan) -> None:
+    """Show ``plan`` to the observers, and warn if its savings do not lower the peak."""
+    if observers := active_observers():
+        plan = replace(plan, summary=summarize(problem, target, plan))
+        for observer in observers:
+            observer(plan)
+    if plan.budget_bytes is not None and _saves_bytes_in_vain(problem, plan):
+        warning_once(
+            log,
+            "activation_memory_budget lowers the bytes that a graph saves, but not its "
+            "predicted peak memory, which recomputed values or gradients set. If the graph "
+            "holds the whole model, set torch._functorch.config."
+            "activation_memory_budget_solver = 'peak_aware'. If it is one layer of "
+            "many, the savings still add up. TORCH_LOGS=activation_memory_plan has "
+            "the figures.",
+        )

@@ -1,0 +1,204 @@
+"""
+Inductor's side of planning activation memory: a model of what it allocates, for the
+partitioner to predict with, and keeping to an order that the partitioner planned.
+
+A plan for the peak counts on ops running in graph order. Inductor would undo it in
+three ways, and refrains from them in a planned graph, and only there:
+
+* Fusing two nodes moves one of them to the other. The scheduler would join the
+  recomputation of several layers because they read the same residual stream, which
+  makes it all alive at once, and the weight gradients of distant norms, which holds
+  their inputs in between. So fusion stops at every kernel that cannot be fused
+  anyway: a matmul, a convolution, attention.
+* Folding an ``mm`` into a distant ``add`` delays it. With tied embeddings that holds
+  the logits' gradient through all of backward. So only neighbours are folded.
+* The wrapper holds a dead buffer for reuse while that stays under its own estimate of
+  the peak, which can be well above the planned one. So a buffer is reused by the
+  next kernel or freed.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+import torch.utils._pytree as pytree
+from torch import fx
+from torch._functorch._activation_checkpointing.compat import realize_threshold
+from torch._functorch._activation_checkpointing.graph.backend import (
+    BackendModel,
+    is_pointwise,
+    op_packet,
+)
+from . import config
+
+
+if TYPE_CHECKING:
+    from collections.abc import Collection, Sequence
+
+    from .scheduler import BaseSchedulerNode
+
+
+aten = torch.ops.aten
+prims = torch.ops.prims
+
+_PLANNED = "planned_for_peak_memory"
+
+# Ops that Inductor lowers to an expression per element, though ATen does not tag
+# them as pointwise.
+_ELEMENTWISE = (
+    aten.cat,
+    aten.constant_pad_nd,
+    aten.copy,
+    aten.embedding,
+    aten.flip,
+    aten.full,
+    aten.gather,
+    aten.index,
+    aten._unsafe_index,
+    aten.repeat,
+    aten.scalar_tensor,
+    aten.select_scatter,
+    aten.slice_scatter,
+    prims.convert_element_type,
+    prims.iota,
+)
+
+# By name, since these are registered only once Inductor's lowerings are imported.
+_ELEMENTWISE_PRIMS = ("prims.fma", "prims.inductor_random")
+
+# Inductor stores their result on the CPU rather than compute it for each reader.
+_SLOW_ON_CPU = (
+    aten.exp,
+    aten.log,
+    aten.log10,
+    aten.log1p,
+    aten.log2,
+    aten.sigmoid,
+    aten.tanh,
+)
+
+_REDUCTIONS = (
+    aten.amax,
+    aten.amin,
+    aten.any,
+    aten.mean,
+    aten.sum,
+    aten.var,
+    aten.var_mean,
+)
+
+
+def _is_elementwise(node: fx.Node) -> bool:
+    op = op_packet(node)
+    return is_pointwise(node) or op in _ELEMENTWISE or str(op) in _ELEMENTWISE_PRIMS
+
+
+def _is_fusible(node: fx.Node) -> bool:
+    return (
+        _is_elementwise(node)
+        or op_packet(node) in _REDUCTIONS
+        or getattr(node.target, "is_view", False)
+    )
+
+
+def _writes_on_cpu(node: fx.Node) -> bool:
+    results = pytree.tree_leaves(node.meta.get("val"))
+    return all(r.device.type == "cpu" for r in results if isinstance(r, torch.Tensor))
+
+
+@dataclass(frozen=True)
+class _InlineLimits:
+    """Past these sizes an expression is stored even if it has a single reader."""
+
+    loads: int
+    ops: int
+
+    @classmethod
+    def from_config(cls, on_cpu: bool) -> _InlineLimits:
+        return cls(
+            loads=realize_threshold(config, "acc_reads", on_cpu),
+            ops=realize_threshold(config, "opcount", on_cpu),
+        )
+
+
+class InductorModel(BackendModel):
+    """Inductor under its config as it is when this object is made."""
+
+    generates_kernels = True
+
+    def __init__(self, channels_last: bool) -> None:
+        self.channels_last = channels_last
+        self._cpu_limits = _InlineLimits.from_config(on_cpu=True)
+        self._gpu_limits = _InlineLimits.from_config(on_cpu=False)
+        self._max_shared_loads = config.realize_reads_threshold
+
+    def shares_kernel_call(self, node: fx.Node) -> bool:
+        # On the CPU, consecutive loops are one C++ function.
+        return _is_fusible(node) and _writes_on_cpu(node)
+
+    def is_inlined(
+        self,
+        node: fx.Node,
+        readers: Collection[fx.Node],
+        expression: Collection[fx.Node],
+        num_loads: int,
+    ) -> bool:
+        if not _is_elementwise(node):
+            return False
+        on_cpu = _writes_on_cpu(node)
+        limits = self._cpu_limits if on_cpu else self._gpu_limits
+        if num_loads > limits.loads or len(expression) > limits.ops:
+            return False
+        if len(readers) > 1:
+            if num_loads > self._max_shared_loads:
+                return False
+            if on_cpu and any(op_packet(inner) in _SLOW_ON_CPU for inner in expression):
+                return False
+        return all(map(_is_fusible, readers))
+
+    def keep_order(self, joint_graph: fx.Graph) -> None:
+        # The graphs that are cut from it inherit their nodes' meta.
+        for node in joint_graph.nodes:
+            node.meta[_PLANNED] = True
+
+
+def _is_planned(graph: fx.Graph) -> bool:
+    return any(_PLANNED in node.meta for node in graph.find_nodes(op="placeholder"))
+
+
+def planned_graphs(gm: torch.nn.Module | None) -> list[str]:
+    """The names of the planned graphs in ``gm``, for a cache key: meta is in none."""
+    modules = gm.named_modules() if isinstance(gm, fx.GraphModule) else ()
+    return [
+        name
+        for name, module in modules
+        if isinstance(module, fx.GraphModule) and _is_planned(module.graph)
+    ]
+
+
+def would_delay_planned_op(nodes: Sequence[fx.Node]) -> bool:
+    """Whether replacing ``nodes`` by one op would move a planned op past others."""
+    first, last = min(nodes), max(nodes)
+    return _PLANNED in first.meta and first.next is not last
+
+
+class PlannedOrder:
+    """Numbers the runs of fusible nodes in a planned graph, before any fusion."""
+
+    def __init__(self, graph: fx.Graph, nodes: Sequence[BaseSchedulerNode]) -> None:
+        self._stages: dict[str, int] = {}
+        self.active = _is_planned(graph)
+        if not self.active:
+            return
+        stage = 0
+        for node in nodes:
+            # A template starts a stage, so that it can still take its epilogue.
+            stage += node.is_extern() or node.is_template()
+            self._stages[node.get_first_name()] = stage
+
+    def separates(self, node1: BaseSchedulerNode, node2: BaseSchedulerNode) -> bool:
+        stage1 = self._stages.get(node1.get_first_name())
+        stage2 = self._stages.get(node2.get_first_name())
+        return stage1 is not None and stage2 is not None and stage1 != stage2
