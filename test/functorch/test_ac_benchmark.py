@@ -144,22 +144,22 @@ class TestHarness(TestCase):
             row.update(budget=budget, peak_bytes=peak_mib * 2**20)
             common.append_row(self.csv, {**row, "recomputed_share": share})
 
-    def test_report_judges_each_target(self):
+    def test_report_prints_each_comparison(self):
         self.write_results()
         _, output = self.main("report", self.csv)
         starts = ("| llama", "Geometric")
         self.assertExpectedInline(
             "\n".join(line for line in output.splitlines() if line.startswith(starts)),
             """\
-| llama | 25.0% | 5.0% | **missed** |
-| llama | 30.0 / 80 | 25.0 / 90 | 40.0 / 60 | 1.33 | **missed** |
-| llama | 47.0 | 48.0 / 40 | +2.1% | met |
+| llama | 25.0% | 5.0% |
+| llama | 30.0 / 80 | 25.0 / 90 | 0.83 | 40.0 / 60 | 1.33 |
+| llama | 47.0 | 48.0 / 40 | +2.1% |
 | llama | 0.2 | 80.0 / 60 | 40.0 / 60 | 0.50 |
 | llama | 0.3 | 64.0 / 50 | 48.0 / 40 | 0.75 |
-Geometric mean 0.61 over 2 of 2 pairs (at most 0.70: met); largest ratio 0.75 (at most 1: met).
+Geometric mean 0.61 over 2 pairs; largest 0.75.
 | llama | 0.2 | 80.0 / 60 | 40.0 / 60 | 0.50 |
 | llama | 0.3 | 64.0 / 50 | 128.0 / 50 | 2.00 |
-Geometric mean 1.00 over 2 pairs (at most 0.9: **missed**).""",  # noqa: B950
+Geometric mean 1.00 over 2 pairs; largest 2.00.""",
         )
 
     @needs("matplotlib")

@@ -31,13 +31,13 @@ from torch._functorch._activation_checkpointing.graph.backend import (
     is_pointwise,
     op_packet,
 )
-from . import config
+from torch._inductor import config
 
 
 if TYPE_CHECKING:
     from collections.abc import Collection, Sequence
 
-    from .scheduler import BaseSchedulerNode
+    from torch._inductor.scheduler import BaseSchedulerNode
 
 
 aten = torch.ops.aten

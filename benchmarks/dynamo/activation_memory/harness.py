@@ -213,7 +213,9 @@ def summary(result: arms.Result) -> str:
         parts.append(f"{result.step_ms:.0f} ms")
     if result.gradient_error is not None and result.status == "ok":
         parts.append(f"gradient error {result.gradient_error:.0e}")
-    return ", ".join(filter(None, [*parts, result.detail]))
+    if result.detail:
+        parts.append(result.detail)
+    return ", ".join(parts)
 
 
 def _run_model(

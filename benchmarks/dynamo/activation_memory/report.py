@@ -1,6 +1,6 @@
 """Turn the benchmark's CSV files into Markdown tables and a plot.
 
-Every comparison is between measured rows. A target that lacks its rows is left out.
+Every comparison is between measured rows. One that lacks its rows is left out.
 """
 
 import argparse
@@ -16,23 +16,9 @@ import common
 from common import plot, Row, UsageError
 
 
-class _Targets(NamedTuple):
-    # How far a peak may exceed a higher budget's, or its limit.
-    overshoot: float
-    # How far the lowest peak may exceed hand checkpointing's.
-    over_checkpoint: float
-    checkpoint_arm: str
-    # Geometric mean of peak_aware's peak over stock dp's.
-    against_stock: float
-
-
-_TARGETS = {
-    "aot_eager": _Targets(0.03, 0.0, "checkpoint", 0.70),
-    "inductor": _Targets(0.10, 0.05, "compiled_checkpoint", 0.75),
-}
+# For each backend, the arm that checkpoints each layer by hand.
+_CHECKPOINT_ARMS = {"aot_eager": "checkpoint", "inductor": "compiled_checkpoint"}
 _COMPARED_BUDGETS = (0.2, 0.3)
-_KNAPSACK_MODELS = ("llama", "gpt2", "bert", "vit", "resnet")
-_KNAPSACK_TARGET = 0.9
 # Shares of FLOPs this close are equal: they differ by a rotary embedding's matmul.
 _SAME_RECOMPUTE = 1e-3
 
@@ -112,10 +98,6 @@ def _models(rows: Sequence[Row], backend: str) -> list[_Model]:
     return models
 
 
-def _verdict(met: bool) -> str:
-    return "met" if met else "**missed**"
-
-
 def _section(
     title: str, header: Sequence[str], rows: Sequence[Sequence[str]], note: str = ""
 ) -> str:
@@ -125,7 +107,7 @@ def _section(
     return "\n\n".join(filter(None, parts))
 
 
-def _all_runs(models: Sequence[_Model], targets: _Targets) -> str:
+def _all_runs(models: Sequence[_Model], backend: str) -> str:
     settings = {(r.arm, r.budget) for m in models for r in m.runs if r.limit is None}
     rows = [
         [arm, f"{budget:g}", *(str(model.at(arm, budget) or "") for model in models)]
@@ -135,7 +117,7 @@ def _all_runs(models: Sequence[_Model], targets: _Targets) -> str:
     return _section("Peak MiB / recomputed % of forward FLOPs", header, rows)
 
 
-def _monotonic(models: Sequence[_Model], targets: _Targets) -> str:
+def _monotonic(models: Sequence[_Model], backend: str) -> str:
     def rise(runs: Sequence[_Run]) -> float:
         pairs = itertools.combinations(runs, 2)
         return max(0.0, *(lower.peak / higher.peak - 1 for lower, higher in pairs))
@@ -149,57 +131,39 @@ def _monotonic(models: Sequence[_Model], targets: _Targets) -> str:
                     model.name,
                     f"{rise(stock):.1%}" if len(stock) > 1 else "",
                     f"{rise(ours):.1%}",
-                    _verdict(rise(ours) <= targets.overshoot),
                 ]
             )
-    header = ["model", "stock `dp`", "`peak_aware`", f"at most {targets.overshoot:.0%}"]
+    header = ["model", "stock `dp`", "`peak_aware`"]
     return _section("Largest rise in peak from lowering the budget", header, rows)
 
 
-def _against_checkpoint(models: Sequence[_Model], targets: _Targets) -> str:
-    # Only the strict target also asks for no more recomputation.
-    strict = targets.over_checkpoint == 0
+def _against_checkpoint(models: Sequence[_Model], backend: str) -> str:
     rows = []
     for model in models:
-        hand, lowest = model.at(targets.checkpoint_arm), model.lowest()
+        hand, lowest = model.at(_CHECKPOINT_ARMS[backend]), model.lowest()
         if hand and lowest:
-            as_cheap = model.lowest(hand.recompute)
-            judged = as_cheap if strict else lowest
-            ratio = judged.peak / hand.peak if judged else float("inf")
-            rows.append(
-                [
-                    model.name,
-                    *(str(run or "none") for run in (hand, lowest, as_cheap)),
-                    f"{ratio:.2f}" if judged else "",
-                    _verdict(ratio <= 1 + targets.over_checkpoint),
-                ]
-            )
-    header = [
-        "model",
-        "`checkpoint`",
-        "`peak_aware`, lowest",
-        "lowest at no more recompute",
-        "ratio at no more recompute" if strict else "ratio of lowest",
-        f"at most {1 + targets.over_checkpoint:g}",
-    ]
+            rows.append([model.name, str(hand)])
+            for run in (lowest, model.lowest(hand.recompute)):
+                ratio = f"{run.peak / hand.peak:.2f}" if run else ""
+                rows[-1] += [str(run or "none"), ratio]
+    header = ["model", "`checkpoint`", "`peak_aware`, lowest", "ratio"]
+    header += ["lowest at no more recompute", "ratio"]
     return _section("Lowest peak against `checkpoint` on each layer", header, rows)
 
 
-def _limits(models: Sequence[_Model], targets: _Targets) -> str:
+def _limits(models: Sequence[_Model], backend: str) -> str:
     rows = [
         [
             model.name,
             f"{run.limit / 2**20:.1f}",
             str(run),
             f"{run.peak / run.limit - 1:+.1%}",
-            _verdict(run.peak <= run.limit * (1 + targets.overshoot)),
         ]
         for model in models
         for run in model.runs
         if run.limit
     ]
-    target = f"at most {targets.overshoot:+.0%}"
-    header = ["model", "limit MiB", "measured", "over the limit", target]
+    header = ["model", "limit MiB", "measured", "over the limit"]
     return _section("Measured peak against a limit in bytes", header, rows)
 
 
@@ -209,7 +173,14 @@ def _stock_runs(models: Sequence[_Model]) -> Iterator[tuple[_Model, _Run]]:
             yield model, stock
 
 
-def _against_stock(models: Sequence[_Model], targets: _Targets) -> str:
+def _mean_and_largest(ratios: Sequence[float]) -> str:
+    if not ratios:
+        return ""
+    mean = statistics.geometric_mean(ratios)
+    return f"Geometric mean {mean:.2f} over {len(ratios)} pairs; largest {max(ratios):.2f}."
+
+
+def _against_stock(models: Sequence[_Model], backend: str) -> str:
     rows, ratios = [], []
     for model, stock in _stock_runs([model for model in models if model.lowest()]):
         # Budget 1 is peak_aware's too, and stands in if no other run is as cheap.
@@ -217,38 +188,21 @@ def _against_stock(models: Sequence[_Model], targets: _Targets) -> str:
             ratios.append(ours.peak / stock.peak)
         cells = [str(ours), f"{ratios[-1]:.2f}"] if ours else ["none", ""]
         rows.append([model.name, f"{stock.budget:g}", str(stock), *cells])
-    note = ""
-    if ratios:
-        mean, complete = statistics.geometric_mean(ratios), len(ratios) == len(rows)
-        note = (
-            f"Geometric mean {mean:.2f} over {len(ratios)} of {len(rows)} pairs (at "
-            f"most {targets.against_stock:.2f}: "
-            f"{_verdict(complete and mean <= targets.against_stock)}); largest ratio "
-            f"{max(ratios):.2f} (at most 1: {_verdict(max(ratios) <= 1)})."
-        )
     header = ["model", "budget", "stock `dp`", "`peak_aware`", "ratio"]
     title = "`peak_aware` against stock `dp`, at no more recompute"
-    return _section(title, header, rows, note)
+    return _section(title, header, rows, _mean_and_largest(ratios))
 
 
-def _knapsack(models: Sequence[_Model], targets: _Targets) -> str:
+def _knapsack(models: Sequence[_Model], backend: str) -> str:
     rows, ratios = [], []
-    chosen = [model for model in models if model.name.split()[0] in _KNAPSACK_MODELS]
-    for model, stock in _stock_runs(chosen):
+    for model, stock in _stock_runs(models):
         if ours := model.at(common.KNAPSACK, stock.budget):
             ratios.append(ours.peak / stock.peak)
             budget, ratio = f"{stock.budget:g}", f"{ratios[-1]:.2f}"
             rows.append([model.name, budget, str(stock), str(ours), ratio])
-    if not ratios:
-        return ""
-    mean = statistics.geometric_mean(ratios)
-    note = (
-        f"Geometric mean {mean:.2f} over {len(ratios)} pairs "
-        f"(at most {_KNAPSACK_TARGET}: {_verdict(mean <= _KNAPSACK_TARGET)})."
-    )
     header = ["model", "budget", "stock `dp`", "ours", "ratio"]
     title = f"`{common.KNAPSACK}` against stock `dp`, at the same budget"
-    return _section(title, header, rows, note)
+    return _section(title, header, rows, _mean_and_largest(ratios))
 
 
 def _failures(rows: Sequence[Row]) -> str:
@@ -263,7 +217,7 @@ def _failures(rows: Sequence[Row]) -> str:
     return _section("Arms that did not pass, left out above", header, failed)
 
 
-_SECTIONS: list[Callable[[Sequence[_Model], _Targets], str]] = [
+_SECTIONS: list[Callable[[Sequence[_Model], str], str]] = [
     _all_runs,
     _monotonic,
     _against_checkpoint,
@@ -275,10 +229,10 @@ _SECTIONS: list[Callable[[Sequence[_Model], _Targets], str]] = [
 
 def tables(rows: Sequence[Row]) -> str:
     parts = []
-    for backend, targets in _TARGETS.items():
+    for backend in _CHECKPOINT_ARMS:
         if models := _models(rows, backend):
             parts.append(f"## `{backend}`")
-            parts += [section(models, targets) for section in _SECTIONS]
+            parts += [section(models, backend) for section in _SECTIONS]
     parts.append(_failures(rows))
     return "\n\n".join(part for part in parts if part)
 
@@ -295,7 +249,7 @@ def _save_plot(rows: Sequence[Row], args: argparse.Namespace) -> None:
         if name not in models:
             raise UsageError(f"no {backend} rows for {name}; found {', '.join(models)}")
         series = {solver: models[name].curve(solver) for solver in args.plot_solvers}
-        for arm in ("default", _TARGETS[backend].checkpoint_arm):
+        for arm in ("default", _CHECKPOINT_ARMS[backend]):
             series[arm] = models[name].by_budget(arm)
         points = {
             arm: [plot.Point(100 * r.recompute, r.peak, r.budget) for r in runs]
@@ -312,7 +266,7 @@ def main(argv: list[str]) -> int:
     add = parser.add_argument
     add("csv", nargs="+", type=Path)
     add("--plot", help="draw peak against recomputation into this image file")
-    add("--plot-backend", choices=_TARGETS, default="aot_eager")
+    add("--plot-backend", choices=_CHECKPOINT_ARMS, default="aot_eager")
     add("--plot-models", nargs="+", help="default: all")
     add("--plot-solvers", nargs="+", default=["stock dp", "peak_aware"])
     args = parser.parse_args(argv)

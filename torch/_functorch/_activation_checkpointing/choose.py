@@ -16,25 +16,39 @@ from dataclasses import dataclass, replace
 from typing import Any, TYPE_CHECKING
 
 from torch._functorch import config
-from .budget.strategy import KnapsackSearch, plan_for_saved_bytes
-from .emit import emit
-from .graph.backend import backend_of
-from .graph.flops import count_flops, is_costly
-from .graph.recompute_rules import find_unrecomputable, make_safe
-from .graph.rewrites import expose_random_masks
-from .peak.strategy import default_fits, plan_for_peak
-from .peak_limit import get_peak_limit
-from .plan import Plan, Problem, Target
-from .profiler import profile_node
-from .report import report
-from .settings import check_budget_settings
+from torch._functorch._activation_checkpointing.budget.strategy import (
+    KnapsackSearch,
+    plan_for_saved_bytes,
+)
+from torch._functorch._activation_checkpointing.emit import emit
+from torch._functorch._activation_checkpointing.graph.backend import backend_of
+from torch._functorch._activation_checkpointing.graph.flops import (
+    count_flops,
+    is_costly,
+)
+from torch._functorch._activation_checkpointing.graph.recompute_rules import (
+    find_unrecomputable,
+    make_safe,
+)
+from torch._functorch._activation_checkpointing.graph.rewrites import (
+    expose_random_masks,
+)
+from torch._functorch._activation_checkpointing.peak.strategy import (
+    default_fits,
+    plan_for_peak,
+)
+from torch._functorch._activation_checkpointing.peak_limit import get_peak_limit
+from torch._functorch._activation_checkpointing.plan import Plan, Problem, Target
+from torch._functorch._activation_checkpointing.profiler import profile_node
+from torch._functorch._activation_checkpointing.report import report
+from torch._functorch._activation_checkpointing.settings import check_budget_settings
 
 
 if TYPE_CHECKING:
     from collections.abc import Callable
 
     from torch import fx
-    from .graph.values import NodeInfo
+    from torch._functorch._activation_checkpointing.graph.values import NodeInfo
 
 
 __all__ = [
@@ -76,13 +90,17 @@ def choose_saved_values(
         budget, partitioner.custom_solver_type, partitioner.custom_estimator_type
     )
     target = Target(config.activation_memory_budget_solver, budget, get_peak_limit())
+
+    def is_priced(node: fx.Node) -> bool:
+        return is_costly(node) or partitioner.is_custom_op(node)
+
     problem = Problem(
         joint_graph,
         node_info,
         backend_of(joint_graph),
         tuple(partitioner.min_cut(joint_graph, node_info)),
         functools.cache(partitioner.estimate_runtime),
-        lambda node: is_costly(node) or partitioner.is_custom_op(node),
+        is_priced,
     )
 
     # Where the default plan will do, the graph is left as it is.

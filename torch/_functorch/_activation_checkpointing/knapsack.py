@@ -447,6 +447,7 @@ def _search(problem: _Problem, bound: int, work: _Work) -> tuple[list[_Item], in
     if _cheapest_row(problem)[0] > min(250_000, work.left):
         from torch._functorch._activation_checkpointing import knapsack_search
 
+        # pyrefly: ignore[bad-argument-type]
         return knapsack_search.search(problem, bound, work)
     try:
         chosen = _hirschberg(_split(problem, work), lambda part: _split(part, work))

@@ -18,6 +18,10 @@ from torch.utils._ordered_set import OrderedSet
 __all__ = ["log", "MemoryBudget"]
 
 
+def _is_priced(node: fx.Node) -> bool:
+    return is_costly(node) or is_non_builtin_to_include(node)
+
+
 class MemoryBudget(SavedBytesBudget):
     """A SavedBytesBudget with a share of its own, whose default plan is set later."""
 
@@ -46,7 +50,7 @@ class MemoryBudget(SavedBytesBudget):
             backend_of(self.joint_graph),
             tuple(saved or ()),
             self.estimate_runtime,
-            lambda node: is_costly(node) or is_non_builtin_to_include(node),
+            _is_priced,
         )
         super().__init__(problem)
         self.default_bytes = self.default_bytes if saved else 0

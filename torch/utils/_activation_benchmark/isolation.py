@@ -21,7 +21,7 @@ from typing import Any, Generic, TypeVar
 import torch
 import torch._functorch.config
 import torch._inductor.config
-from .arms import ArmFailed, InvalidStep, Settings
+from torch.utils._activation_benchmark.arms import ArmFailed, InvalidStep, Settings
 
 
 _T = TypeVar("_T")
@@ -86,7 +86,7 @@ class Job(Generic[_T]):
             with contextlib.suppress(BrokenPipeError):
                 self._pipe.send(None)
             self._messages.append(self._receive())
-        outcome = self._messages[-1]
+        outcome = self._messages.pop()
         if isinstance(outcome, ArmFailed):
             raise outcome
         self._process.join(10)

@@ -9,7 +9,7 @@ from unittest import mock
 
 import torch._functorch.config
 from torch._functorch import partitioners
-from .arms import Arm
+from torch.utils._activation_benchmark.arms import Arm
 
 
 _STOCK_SOLVERS = (

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from .arms import Arm, Result
+from torch.utils._activation_benchmark.arms import Arm, Result
 
 
 Row = dict[str, str]

@@ -5,10 +5,16 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from .arms import Arm, ArmFailed, Result, Settings, Step
-from .isolation import Job, run_isolated
-from .measure import StepFlops
-from .step import count_eager_flops, measure_arm
+from torch.utils._activation_benchmark.arms import (
+    Arm,
+    ArmFailed,
+    Result,
+    Settings,
+    Step,
+)
+from torch.utils._activation_benchmark.isolation import Job, run_isolated
+from torch.utils._activation_benchmark.measure import StepFlops
+from torch.utils._activation_benchmark.step import count_eager_flops, measure_arm
 
 
 class Runner:

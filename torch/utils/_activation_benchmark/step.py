@@ -11,9 +11,14 @@ from typing import Any
 import torch
 import torch._functorch.config
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
-from .arms import Arm, InvalidStep, Result, Settings, Step
-from .measure import (
+from torch.utils._activation_benchmark.arms import (
+    Arm,
+    InvalidStep,
+    Result,
+    Settings,
+    Step,
+)
+from torch.utils._activation_benchmark.measure import (
     eager_flops,
     peak_bytes,
     recomputed_share,
@@ -21,7 +26,8 @@ from .measure import (
     saved_bytes,
     StepFlops,
 )
-from .planning import configured, Planning
+from torch.utils._activation_benchmark.planning import configured, Planning
+from torch.utils.checkpoint import checkpoint
 
 
 class _Compiled(Exception):
