@@ -11,10 +11,24 @@ from torch.testing._internal.common_utils import run_tests
 
 class TestInductorModel(BudgetTestCase):
     def test_inductors_channels_last_copies_are_predicted(self):
-        model = nn.Sequential(nn.Conv2d(32, 8, 3), nn.ReLU(), nn.Conv2d(8, 8, 3))
-        inputs = [torch.randn(4, 32, 64, 64)]
+        model = nn.Sequential(nn.Conv2d(128, 8, 3), nn.ReLU(), nn.Conv2d(8, 8, 3))
+        inputs = [torch.randn(4, 128, 64, 64)]
         plan, measured = plan_and_measure(model, inputs, backend="inductor")
         self.assertEqual(plan.predicted_peak_bytes, measured, rtol=0.1, atol=0)
+
+    def test_gradient_that_is_reshaped_for_a_convolution_is_copied(self):
+        def backward(grad, x, weight):
+            grad = grad.neg().view(x.shape)
+            args = ([1, 1], [0, 0], [1, 1], False, [0, 0], 1, [True, True, False])
+            return torch.ops.aten.convolution_backward(grad, x, weight, None, *args)
+
+        shapes = [(2, 2, 2, 64), (2, 4, 8, 8), (4, 4, 1, 1)]
+        graph = make_fx(backward, tracing_mode="fake")(*map(torch.ones, shapes)).graph
+        neg, view = list(graph.nodes)[3:5]
+        for channels_last in (False, True):
+            model = InductorModel(channels_last)
+            self.assertEqual(model.copies_view(view), channels_last)
+            self.assertEqual(model.is_inlined(neg, [view], [neg], 1), not channels_last)
 
     def test_inlining_stops_where_inductors_config_says(self):
         graph = make_fx(lambda x: x.neg().abs(), tracing_mode="fake")(

@@ -156,13 +156,13 @@ class TestRecomputeRules(BudgetTestCase):
         model = Stack(RANDOM_OPS["dropout"], depth=2)
         step = run_step(model, self.inputs, 0.0, backend="inductor")
         self.assertSameStep(step, run_step(model, self.inputs, backend="inductor"))
-        given, saved = [*self.inputs, *model.parameters()], []
+        given, saved = {t.data_ptr() for t in (*self.inputs, *model.parameters())}, []
         with (
             budget_config(0.0, "dp"),
             torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None),
         ):
             torch.compile(model)(*self.inputs)
-        (seeds,) = (t for t in saved if not any(t is other for other in given))
+        (seeds,) = (t for t in saved if t.data_ptr() not in given)
         self.assertEqual((seeds.dtype, seeds.numel()), (torch.int64, 2))
 
     def test_attention_without_dropout_stays_recomputable(self):

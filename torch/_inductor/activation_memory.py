@@ -134,6 +134,19 @@ class InductorModel(BackendModel):
         self._gpu_limits = _InlineLimits.from_config(on_cpu=False)
         self._max_shared_loads = config.realize_reads_threshold
 
+    def copies_view(self, node: fx.Node) -> bool:
+        # A convolution's gradient is stored in the shape that it was computed in. If
+        # that is not the convolution's, as after a group norm, channels-last is a copy.
+        return (
+            self.channels_last
+            and op_packet(node) is aten.view
+            and any(
+                op_packet(user) is aten.convolution_backward and user.args[0] is node
+                for user in node.users
+            )
+            and node.meta["val"].dim() == 4
+        )
+
     def shares_kernel_call(self, node: fx.Node) -> bool:
         # On the CPU, consecutive loops are one C++ function.
         return _is_fusible(node) and _writes_on_cpu(node)
@@ -156,7 +169,7 @@ class InductorModel(BackendModel):
                 return False
             if on_cpu and any(op_packet(inner) in _SLOW_ON_CPU for inner in expression):
                 return False
-        return all(map(_is_fusible, readers))
+        return all(_is_fusible(r) and not self.copies_view(r) for r in readers)
 
     def keep_order(self, joint_graph: fx.Graph) -> None:
         # The graphs that are cut from it inherit their nodes' meta.

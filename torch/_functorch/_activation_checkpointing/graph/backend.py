@@ -159,6 +159,10 @@ class BackendModel:
             and size_hint(val.stride(1)) != 1
         )
 
+    def copies_view(self, node: fx.Node) -> bool:
+        """Whether ``node`` is a view that gets a buffer of its own."""
+        return False
+
     def shares_kernel_call(self, node: fx.Node) -> bool:
         """Whether ``node`` runs in one call with its neighbours, freeing nothing."""
         return False

@@ -155,7 +155,8 @@ class BufferGraph:
 
     def _add(self, op: Op, on_tangent: bool) -> None:
         node = op.node
-        source = aliased_input(node) if op.recomputable else None
+        shares_storage = op.recomputable and not self._backend.copies_view(node)
+        source = aliased_input(node) if shares_storage else None
         if source is not None:
             if source in self._buffer_of:
                 self._buffer_of[node] = self._buffer_of[source]
