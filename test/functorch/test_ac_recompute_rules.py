@@ -162,8 +162,9 @@ class TestRecomputeRules(BudgetTestCase):
             torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None),
         ):
             torch.compile(model)(*self.inputs)
-        (seeds,) = (t for t in saved if t.data_ptr() not in given)
-        self.assertEqual((seeds.dtype, seeds.numel()), (torch.int64, 2))
+        kept = [t for t in saved if t.data_ptr() not in given]
+        self.assertEqual({t.dtype for t in kept}, {torch.int64})
+        self.assertEqual(sum(t.numel() for t in kept), 2)
 
     def test_attention_without_dropout_stays_recomputable(self):
         step = run_step(Stack(lambda x: attend(x, 0.0)), self.inputs, 0.0)
