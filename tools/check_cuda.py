@@ -1,7 +1,7 @@
 """Checks the series on a GPU, with this interpreter's PyTorch and no network.
 
 The series goes into a tree of links to the install, which is left as it is. The
-device-generic tests run there, and then the harness's `check` writes its CSV file.
+device-generic tests run there, and the harness's `check` writes its CSV file.
 """
 
 import argparse
@@ -71,10 +71,12 @@ def _check(device: str, harness_args: list[str], tree: Path) -> bool:
         raise ToolError(f"cannot use {device}: {reason}\nDEVICE=cpu needs no GPU")
     print(f"PyTorch {found.stdout.strip()} on {device}", flush=True)
 
-    tests_passed = _tests_pass(tree, env)
     script = tree / "benchmarks/dynamo/activation_memory/run.py"
     command = [sys.executable, script, "check", "--device", device, *harness_args]
-    return subprocess.call(command, env=env) == 0 and tests_passed
+    # The tests are short, and run while the harness's arms are still compiling.
+    with subprocess.Popen(command, env=env) as harness:
+        tests_passed = _tests_pass(tree, env)
+    return tests_passed and harness.returncode == 0
 
 
 def main() -> int:

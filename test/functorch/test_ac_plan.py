@@ -115,6 +115,12 @@ class TestPlan(BudgetTestCase):
         plan, measured = plan_and_measure(*WORKLOADS["residual"](), 0.3, dynamic=True)
         self.assertEqual(plan.predicted_peak_bytes, measured, rtol=0.03, atol=0)
 
+    def test_convolution_in_half_precision_is_not_underrated(self):
+        model = nn.Sequential(*(nn.Conv2d(16, 16, 3, padding=1) for _ in range(2)))
+        inputs = [torch.randn(4, 16, 32, 32, dtype=torch.bfloat16)]
+        plan, measured = plan_and_measure(model.bfloat16(), inputs)
+        self.assertLess(measured, 1.25 * plan.predicted_peak_bytes)
+
     def test_thread_count_changes_no_plan(self):
         model = nn.Sequential(*(nn.Conv2d(16, 16, 1) for _ in range(3)))
         inputs, summaries = [torch.randn(4, 16, 32, 32)], []

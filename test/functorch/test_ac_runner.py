@@ -1,9 +1,11 @@
 # Owner(s): ["module: functorch"]
 import functools
+import multiprocessing
 import os
 import signal
 import tempfile
 import unittest
+from unittest import mock
 
 import torch
 from torch import nn
@@ -36,6 +38,11 @@ class TestIsolation(TestCase):
         for work in (os.getpid, cache):
             seen = {work(), *(run_isolated(work, Settings()) for _ in range(2))}
             self.assertEqual(len(seen), 3)
+
+    def test_arm_is_not_forked_where_there_is_a_gpu(self):
+        work = functools.partial(multiprocessing.get_start_method, allow_none=True)
+        with mock.patch("torch.cuda.is_available", lambda: True):
+            self.assertEqual(run_isolated(work, Settings()), "spawn")
 
     def test_a_failed_allocation_is_out_of_memory(self):
         work = functools.partial(torch.empty, 2**60, dtype=torch.uint8)

@@ -35,7 +35,7 @@ class _Size(NamedTuple):
 _CARD_BYTES = 80 * 2**30
 _CUDA_SIZES = {
     "llama": _Size(16, layers=8),
-    "gpt2": _Size(128),
+    "gpt2": _Size(96),
     "bert": _Size(128),
     "t5": _Size(128, layers=6),
     "vit": _Size(512),
@@ -47,11 +47,11 @@ _CPU_SIZE = _Size(2, layers=1)
 _DEFAULT = arms.Arm("inductor")
 # Its distance from the default arm is what rounding alone does to the gradients.
 _EAGER = arms.Arm(checkpoint=True)
-_COMPILED = (
+_ARMS = (
+    _EAGER,
     _DEFAULT,
     arms.Arm("inductor", checkpoint=True),
     arms.Arm("inductor", solver="peak_aware", budget=0.0),
-    arms.Arm("inductor", solver="peak_aware", budget=0.3),
 )
 # Compiling is mostly Python on one core, and a waiting arm holds a CUDA context.
 _ARMS_PER_CORE = 2
@@ -80,7 +80,8 @@ def _size(name: str, device: str) -> _Size:
         return _CPU_SIZE
     share = torch.cuda.get_device_properties(device).total_memory / _CARD_BYTES
     batch_size, layers = _CUDA_SIZES[name]
-    return _Size(max(1, round(batch_size * round(share, 1))), layers)
+    # Larger batches would take a convolution's operands past 32-bit indices.
+    return _Size(max(1, round(batch_size * min(round(share, 1), 1))), layers)
 
 
 def _build_step(name: str, device: str, size: _Size) -> arms.Step:
@@ -130,13 +131,13 @@ def _measure(
             scratch = stack.enter_context(tempfile.TemporaryDirectory(dir=folder))
             measurer = runner.Runner(build, settings, scratch)
             cases.append((_describe(name, device, size), measurer))
-            for arm in _COMPILED:
+            for arm in _ARMS:
                 jobs.append(stack.enter_context(measurer.compiling_ahead(arm)))
         for job in jobs:
             job.wait()
         for model, measurer in cases:
             rounding_error = measurer.run(_EAGER).gradient_error or 0.0
-            for arm in (_EAGER, *_COMPILED):
+            for arm in _ARMS:
                 result = measurer.run(arm)
                 judge(arm, result, rounding_error)
                 yield model, arm, result
@@ -155,7 +156,7 @@ def main(argv: list[str]) -> int:
     common.results.CsvFile(args.output, common.COLUMNS).clear()
 
     start, statuses = time.monotonic(), []
-    at_once = max(1, _ARMS_PER_CORE * (os.cpu_count() or 1) // len(_COMPILED))
+    at_once = max(1, _ARMS_PER_CORE * (os.cpu_count() or 1) // len(_ARMS))
     remaining = iter(dict.fromkeys(args.only))
     with tempfile.TemporaryDirectory() as folder:
         while names := list(itertools.islice(remaining, at_once)):

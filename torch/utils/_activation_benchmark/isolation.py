@@ -13,7 +13,7 @@ import os
 import signal
 import tempfile
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -31,6 +31,19 @@ class _Paused:
     """A child's word that it waits for its turn."""
 
 
+def _process_context(preload: Sequence[str]) -> Any:
+    # Importing Inductor asks for the GPUs, after which a fork cannot use them.
+    can_fork = "forkserver" in multiprocessing.get_all_start_methods()
+    if not can_fork or torch.cuda.is_available():
+        return multiprocessing.get_context("spawn")
+    # The server only imports, so each child starts clean and in milliseconds.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(
+        ["torch._dynamo", "torch._inductor.compile_fx", *preload]
+    )
+    return context
+
+
 class Job(Generic[_T]):
     """
     Starts ``work(pause)`` in a new process, which leaving the context kills.
@@ -42,14 +55,7 @@ class Job(Generic[_T]):
     def __init__(
         self, work: Callable[[Callable[[], None]], _T], settings: Settings
     ) -> None:
-        if "forkserver" in multiprocessing.get_all_start_methods():
-            # The server only imports, so each child starts clean and in milliseconds.
-            context: Any = multiprocessing.get_context("forkserver")
-            context.set_forkserver_preload(
-                ["torch._dynamo", "torch._inductor.compile_fx", *settings.preload]
-            )
-        else:
-            context = multiprocessing.get_context("spawn")
+        context = _process_context(settings.preload)
         # The profiler would print two lines for every measurement.
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")
 

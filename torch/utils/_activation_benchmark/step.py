@@ -110,7 +110,8 @@ def measure_arm(
         compile_s = 0.0
         if compile_ahead:
             start = time.perf_counter()
-            forward = _compile_without_running(step, arm.backend)
+            if arm.backend != "eager":
+                forward = _compile_without_running(step, arm.backend)
             compile_s = time.perf_counter() - start
             _wait_off_device(step, pause)
         # Gradients come from the first step, before any buffer has moved.

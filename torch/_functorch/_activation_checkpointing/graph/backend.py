@@ -59,6 +59,16 @@ def is_pointwise(node: fx.Node) -> bool:
     return torch.Tag.pointwise in getattr(node.target, "tags", ())
 
 
+def _onednn_takes(dtype: torch.dtype) -> bool:
+    if not torch.backends.mkldnn.is_available():
+        return False
+    if dtype == torch.bfloat16:
+        return torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    if dtype == torch.float16:
+        return torch.ops.mkldnn._is_mkldnn_fp16_supported()
+    return dtype != torch.float64
+
+
 def _convolution_scratch(node: fx.Node, made_channels_last: bool) -> int:
     backward = op_packet(node) is aten.convolution_backward
     data = get_argument(node, "input").meta["val"]
@@ -79,11 +89,8 @@ def _convolution_scratch(node: fx.Node, made_channels_last: bool) -> int:
     # answer is the same on every rank.
     strided = any(step != 1 for step in get_argument(node, "stride"))
     window = math.prod(_shape(weight)[2:])
-    if (
-        not torch.backends.mkldnn.is_available()
-        or data.dtype == torch.float64
-        or (batch == 1 and size_hint(data.numel()) <= 20480 and window <= 9)
-    ):
+    small = batch == 1 and size_hint(data.numel()) <= 20480 and window <= 9
+    if small or not _onednn_takes(data.dtype):
         positions = math.prod(_shape(result)[2:])
         columns = batch * channels * window * positions * data.element_size()
         return columns if window > 1 or strided else 0
@@ -130,7 +137,7 @@ class BackendModel:
 
     This class describes ATen's kernels, called one by one. A compiler overrides what
     it does otherwise, and hands its model to the partitioner with ``attach``. The
-    answers may depend on the graph and on settings that ranks share, and nothing else.
+    answers may depend only on what ranks share: the graph, settings and hardware.
     """
 
     # Whether 4-d convolutions run channels-last, whatever the graph's strides.
