@@ -14,7 +14,9 @@ import check
 
 class TestVerdict(TestCase):
     def status(self, rounding_error=0.01, **figures):
-        passing = dict(peak_bytes=110, predicted_peak_bytes=100, gradient_error=0.02)
+        passing = dict(
+            peak_bytes=110 << 20, predicted_peak_bytes=100 << 20, gradient_error=0.02
+        )
         result = Result(**{**passing, **figures})
         check.judge(Arm("inductor", solver="peak_aware"), result, rounding_error)
         return result.status
@@ -29,7 +31,7 @@ class TestVerdict(TestCase):
         self.assertEqual(self.status(gradient_error=None), "failed")
 
     def test_peak_may_exceed_the_prediction_by_a_tenth(self):
-        self.assertEqual(self.status(peak_bytes=111), "mismatch")
+        self.assertEqual(self.status(peak_bytes=111 << 20), "mismatch")
         self.assertEqual(self.status(predicted_peak_bytes=None), "mismatch")
 
 

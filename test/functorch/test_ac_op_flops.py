@@ -1,5 +1,6 @@
 # Owner(s): ["module: functorch"]
 import torch
+from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import partitioners
 from torch._functorch._activation_checkpointing.graph.flops import (
     count_flops,
@@ -46,7 +47,7 @@ class TestOpFlops(TestCase):
             priced.extend(filter(None, map(count_flops, gm.graph.nodes)))
             return gm
 
-        backend = torch._dynamo.backends.common.aot_autograd(fw_compiler=record)
+        backend = aot_autograd(fw_compiler=record)
         heads = torch.randn(1, 2, 16, 16)
         torch.compile(flex_attention, backend=backend)(heads, heads, heads)
         self.assertEqual(priced, [2 * 2 * (2 * 16 * 16 * 16)])

@@ -56,6 +56,8 @@ _ARMS = (
 # Compiling is mostly Python on one core, and a waiting arm holds a CUDA context.
 _ARMS_PER_CORE = 2
 _ROOM_OVER_PREDICTION = 1.1
+# For small unmodelled allocations, which show only at the CPU's sizes.
+_ROOM_BYTES = 2**18
 
 
 def judge(arm: arms.Arm, result: arms.Result, rounding_error: float) -> None:
@@ -65,12 +67,13 @@ def judge(arm: arms.Arm, result: arms.Result, rounding_error: float) -> None:
     allowed = max(2 * rounding_error, torch.finfo(torch.bfloat16).eps)
     error = result.gradient_error
     peak, predicted = result.peak_bytes, result.predicted_peak_bytes
+    allowed_bytes = _ROOM_OVER_PREDICTION * (predicted or 0) + _ROOM_BYTES
     if arm != _DEFAULT and error is None:
         result.status = "failed"  # Its detail says why none was taken.
     elif error is not None and not (math.isfinite(error) and error <= allowed):
         result.status = "mismatch"
         result.detail = f"gradient error {error:.1e} is above {allowed:.1e}"
-    elif arm.solver and peak and peak > _ROOM_OVER_PREDICTION * (predicted or 0):
+    elif arm.solver and peak and peak > allowed_bytes:
         result.status = "mismatch"
         result.detail = f"the peak is {peak} bytes, and {predicted} were predicted"
 
