@@ -22,6 +22,10 @@ from torch.utils._activation_benchmark.results import read_result, result_cells
 from torch.utils._activation_benchmark.runner import Runner
 
 
+def process_kind():
+    return type(multiprocessing.current_process()).__name__
+
+
 def small_step():
     model = nn.Sequential(*(m for _ in range(4) for m in (nn.Linear(8, 8), nn.Tanh())))
     return Step(model, [torch.randn(256, 8)], loss_fn=torch.sum)
@@ -40,9 +44,8 @@ class TestIsolation(TestCase):
             self.assertEqual(len(seen), 3)
 
     def test_arm_is_not_forked_where_there_is_a_gpu(self):
-        work = functools.partial(multiprocessing.get_start_method, allow_none=True)
         with mock.patch("torch.cuda.is_available", lambda: True):
-            self.assertEqual(run_isolated(work, Settings()), "spawn")
+            self.assertEqual(run_isolated(process_kind, Settings()), "SpawnProcess")
 
     def test_a_failed_allocation_is_out_of_memory(self):
         work = functools.partial(torch.empty, 2**60, dtype=torch.uint8)
