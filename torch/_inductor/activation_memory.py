@@ -133,6 +133,9 @@ class InductorModel(BackendModel):
         self._cpu_limits = _InlineLimits.from_config(on_cpu=True)
         self._gpu_limits = _InlineLimits.from_config(on_cpu=False)
         self._max_shared_loads = config.realize_reads_threshold
+        # The loop is Python, and a generator's state cannot be set in a CUDA graph.
+        self.runs_tiles = not (config.cpp_wrapper or config.fx_wrapper)
+        self.replays_random_ops = self.runs_tiles and not config.triton.cudagraphs
 
     def copies_view(self, node: fx.Node) -> bool:
         # A convolution's gradient is stored in the shape that it was computed in. If

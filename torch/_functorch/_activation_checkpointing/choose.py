@@ -4,6 +4,7 @@ Chooses what a joint graph saves for backward. ``partitioners.py`` calls only th
     joint graph -> safe rewrites -> Problem -> strategy -> Plan -> emit
                    graph/           plan.py    budget/       |     emit.py
                                                peak/         +-> observers
+                                               tiles/
 
 Imports run one way, and nothing here imports the partitioner or a backend: the
 first hands in a ``Partitioner``, and the second attaches a ``BackendModel``.
@@ -15,12 +16,13 @@ import functools
 from dataclasses import dataclass, replace
 from typing import Any, TYPE_CHECKING
 
+import torch
 from torch._functorch import config
 from torch._functorch._activation_checkpointing.budget.strategy import (
     KnapsackSearch,
     plan_for_saved_bytes,
 )
-from torch._functorch._activation_checkpointing.emit import emit
+from torch._functorch._activation_checkpointing.emit import emit, finish_graphs
 from torch._functorch._activation_checkpointing.graph.backend import backend_of
 from torch._functorch._activation_checkpointing.graph.flops import (
     count_flops,
@@ -32,6 +34,9 @@ from torch._functorch._activation_checkpointing.graph.recompute_rules import (
 )
 from torch._functorch._activation_checkpointing.graph.rewrites import (
     expose_random_masks,
+)
+from torch._functorch._activation_checkpointing.graph.tangents import (
+    mark_optional_tangents,
 )
 from torch._functorch._activation_checkpointing.peak.strategy import (
     default_fits,
@@ -54,6 +59,7 @@ if TYPE_CHECKING:
 __all__ = [
     "choose_saved_values",
     "FinalValues",
+    "finish_graphs",
     "KnapsackSearch",
     "Partitioner",
     # What the min-cut and the runtime estimators ask about single ops.
@@ -89,7 +95,21 @@ def choose_saved_values(
     check_budget_settings(
         budget, partitioner.custom_solver_type, partitioner.custom_estimator_type
     )
-    target = Target(config.activation_memory_budget_solver, budget, get_peak_limit())
+    target = Target(
+        config.activation_memory_budget_solver,
+        budget,
+        get_peak_limit(),
+        config.activation_memory_tiling,
+    )
+
+    plans_peak = target.solver == "peak_aware" and (
+        budget < 1 or target.peak_limit_bytes
+    )
+    # A bundled cache entry must hold backward as it will run.
+    if plans_peak and not (
+        config.bundled_autograd_cache or torch._dynamo.config.caching_precompile
+    ):
+        mark_optional_tangents(joint_graph, node_info)
 
     def is_priced(node: fx.Node) -> bool:
         return is_costly(node) or partitioner.is_custom_op(node)
@@ -117,13 +137,14 @@ def choose_saved_values(
                 problem, target, partitioner.min_cut, partitioner.knapsack_solver
             )
 
-    final = make_safe(joint_graph, node_info, list(plan.saved))
+    planned = plan.draft or problem
+    final = make_safe(planned.joint_graph, planned.node_info, list(plan.saved))
     if config._sync_decision_cross_ranks:
-        final = partitioner.agree_across_ranks(joint_graph, final)
+        final = partitioner.agree_across_ranks(planned.joint_graph, final)
     if tuple(final) != plan.saved:
-        problem = replace(problem)
-        order = problem.order_on_demand(final)
+        planned = replace(planned)
+        order = planned.order_on_demand(final)
         plan = replace(plan, saved=tuple(final), backward_order=order)
 
-    report(problem, target, plan)
+    report(planned, target, plan)
     return FinalValues(emit(problem, plan))

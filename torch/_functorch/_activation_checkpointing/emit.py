@@ -1,12 +1,16 @@
-"""Prepares a joint graph so that cutting it at the saved values carries out a plan."""
+"""Edits a joint graph, and the graphs that are cut from it, to carry out a plan."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import copy
+from typing import Any, TYPE_CHECKING
 
+from torch._functorch._activation_checkpointing.graph.replay import fold_replays
 from torch._functorch._activation_checkpointing.graph.rewrites import (
     snapshot_mutated_inputs,
 )
+from torch._functorch._activation_checkpointing.graph.values import LOOP, STANDS_FOR
+from torch._higher_order_ops.tile_loop import tile_loop
 
 
 if TYPE_CHECKING:
@@ -14,37 +18,50 @@ if TYPE_CHECKING:
     from torch._functorch._activation_checkpointing.plan import Plan, Problem
 
 
-def _copy_repeated_ops(problem: Problem, order: tuple[fx.Node, ...]) -> None:
-    # The partitioner runs a node once in backward, just before its first reader. So
-    # a second run is a second node, and so is an op of forward that reads one.
-    graph = problem.joint_graph
-    latest: dict[fx.Node, fx.Node] = {}
-    unplaced: list[fx.Node] = []
-    for node in order:
-        moved = {
-            arg: latest[arg]
-            for arg in node.all_input_nodes
-            if latest.get(arg, arg) is not arg
-        }
-        if not problem.node_info.is_required_fw(node):
-            for copy in unplaced:
-                node.prepend(copy)
-            unplaced.clear()
-            for arg, copy in moved.items():
-                node.replace_input_with(arg, copy)
-        elif node in latest or moved:
-            with graph.inserting_before(graph.output_node()):
-                latest[node] = graph.node_copy(node, lambda arg: moved.get(arg, arg))
-            unplaced.append(latest[node])
-        else:
-            latest[node] = node
+def _write_out(draft: fx.Graph, graph: fx.Graph) -> dict[fx.Node, fx.Node]:
+    """Put the ops of ``draft`` in the place of those of ``graph``; the inputs stay."""
+    inputs = graph.find_nodes(op="placeholder")
+    for node in reversed(graph.nodes):
+        if node.op != "placeholder":
+            graph.erase_node(node)
+    written = dict(zip(draft.find_nodes(op="placeholder"), inputs))
+    owner: Any = graph.owning_module
+    names: dict[fx.GraphModule, str] = {}
+    for node in draft.nodes:
+        if node in written:
+            continue
+        new = written[node] = graph.node_copy(node, written.__getitem__)
+        new.meta.pop(STANDS_FOR, None)
+        if loop := new.meta.pop(LOOP, None):
+            # Blocks of one kind share a body, so a backend compiles it once.
+            name = names.setdefault(loop.body, f"tile_body_{len(names)}")
+            owner.add_module(name, loop.body)
+            with graph.inserting_before(new):
+                new.update_arg(0, graph.get_attr(name))
+    return written
 
 
 def emit(problem: Problem, plan: Plan) -> list[fx.Node]:
-    """Edit the joint graph for ``plan``, and return the values to save."""
-    graph = problem.joint_graph
-    _copy_repeated_ops(problem, plan.backward_order)
-    saved = snapshot_mutated_inputs(graph, problem.node_info, list(plan.saved))
+    """Edit the joint graph of ``problem`` for ``plan``, and return the values to save."""
+    graph, planned = problem.joint_graph, plan.draft or problem
+    saved = snapshot_mutated_inputs(
+        planned.joint_graph, planned.node_info, list(plan.saved)
+    )
+    if planned.joint_graph is not graph:
+        written = _write_out(planned.joint_graph, graph)
+        saved = [written[node] for node in saved]
     if plan.keeps_order:
-        problem.backend.keep_order(graph)
+        for ordered in (graph, *(loop.body.graph for loop in plan.tiles)):
+            problem.backend.keep_order(ordered)
     return saved
+
+
+def finish_graphs(forward: fx.GraphModule, backward: fx.GraphModule) -> None:
+    """What a plan leaves to be done once the joint graph is cut."""
+    if fold_replays(forward.graph):
+        forward.recompile()
+    # A backend edits the bodies that it compiles, so each graph needs its own.
+    for node in forward.graph.find_nodes(op="call_function", target=tile_loop):
+        name = node.args[0].target
+        if getattr(backward, name, None) is (body := getattr(forward, name)):
+            backward.add_module(name, copy.deepcopy(body))

@@ -5,14 +5,20 @@ from __future__ import annotations
 import functools
 from collections import OrderedDict
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import Any, TYPE_CHECKING
 
 from torch._functorch._activation_checkpointing.graph.buffers import BufferGraph
+from torch._functorch._activation_checkpointing.graph.flops import (
+    count_flops,
+    is_costly,
+)
 from torch._functorch._activation_checkpointing.graph.rewrites import (
     find_mutated_inputs,
 )
 from torch._functorch._activation_checkpointing.graph.values import (
     backward_needs,
+    is_view,
+    LOOP,
     storage_bytes,
     storage_root,
 )
@@ -37,6 +43,14 @@ class Target:
     solver: object
     budget: float
     peak_limit_bytes: int | None = None
+    tiling: bool = True
+
+
+def _is_barrier(node: fx.Node) -> bool:
+    namespace = getattr(node.target, "namespace", None)
+    return (
+        namespace == "streams" or getattr(node.target, "__name__", "") == "control_deps"
+    )
 
 
 @dataclass(frozen=True)
@@ -56,11 +70,35 @@ class Problem:
     estimate_runtime: Callable[[fx.Node], float]
     # Whether an op is worth the estimator's time.
     is_priced: Callable[[fx.Node], bool]
+    # Whether the caller is taken to free forward's outputs before backward.
+    outputs_dropped: bool = False
 
     @functools.cached_property
     def buffers(self) -> BufferGraph:
         """The ops and buffers, with their bytes and what may be recomputed."""
-        return BufferGraph(self.joint_graph, self.node_info, self.backend)
+        return BufferGraph(
+            self.joint_graph, self.node_info, self.backend, self.outputs_dropped
+        )
+
+    @functools.cached_property
+    def can_be_rewritten(self) -> bool:
+        """Whether data and side effects are all that orders the graph's ops."""
+        return self.joint_graph.owning_module is not None and not any(
+            "stream" in node.meta.get("custom", ()) or _is_barrier(node)
+            for node in self.joint_graph.nodes
+        )
+
+    @functools.cached_property
+    def _flops_per_runtime(self) -> float:
+        costly = list(filter(is_costly, self.node_info.required_fw_nodes))
+        runtime = sum(map(self.estimate_runtime, costly))
+        return sum(map(count_flops, costly)) / runtime if runtime else 1.0
+
+    def price(self, op: fx.Node) -> float:
+        """The time that running ``op`` of forward again takes, in FLOPs."""
+        if self.is_priced(op):
+            return self.estimate_runtime(op) * self._flops_per_runtime
+        return 0 if op.op != "call_function" or is_view(op) else self.backend.price(op)
 
     @functools.cached_property
     def _mutated_inputs(self) -> OrderedSet[fx.Node]:
@@ -110,11 +148,15 @@ class Plan:
     """How one graph's backward gets the values of forward."""
 
     saved: tuple[fx.Node, ...]
-    # The joint graph's ops as backward runs them. An op of forward that appears
-    # again is recomputed again, and later ops read the later value.
+    # The ops as backward runs them, the recomputed ones included.
     backward_order: tuple[fx.Node, ...]
+    # If set, the nodes are those of this rewritten graph. It has a node for each
+    # region that runs in tiles, and for each time that an op is recomputed.
+    draft: Problem | None = field(default=None, compare=False, repr=False)
     # Whether the backend must keep to that order for the plan to reach its target.
     keeps_order: bool = False
+    # Whether it was asked for the lowest peak that can be found.
+    is_lowest: bool = False
     # The bytes that may be saved; None if the target does not limit them.
     budget_bytes: int | None = None
     # Both are None if no search was needed. A proof is that of the knapsack.
@@ -122,6 +164,12 @@ class Plan:
     solve_seconds: float | None = field(default=None, compare=False)
     # The predicted figures. A plan that reaches an observer has them.
     summary: PlanSummary | None = None
+
+    @property
+    def tiles(self) -> tuple[Any, ...]:
+        """The ``Loop`` of each region that runs in tiles, forward's first."""
+        nodes = self.draft.joint_graph.nodes if self.draft else ()
+        return tuple(node.meta[LOOP] for node in nodes if LOOP in node.meta)
 
 
 _observers: OrderedDict[int, tuple[Callable[[Plan], object], Callable[[], bool]]] = (

@@ -3,23 +3,29 @@
 from __future__ import annotations
 
 import logging
-import re
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from torch._functorch._activation_checkpointing.graph.flops import count_flops
-from torch._functorch._activation_checkpointing.graph.values import storage_bytes
+from torch._functorch._activation_checkpointing.graph.values import (
+    describe,
+    forward_ops,
+    storage_bytes,
+)
 from torch._functorch._activation_checkpointing.peak.liveness import predict_peak
 from torch._functorch._activation_checkpointing.plan import (
     active_observers,
     register_plan_observer,
 )
 from torch._functorch._activation_checkpointing.summary import PlanSummary
+from torch._functorch._activation_checkpointing.tiles.explain import (
+    tiled_regions,
+    untiled_tensors,
+)
 from torch._logging import getArtifactLogger, warning_once
 
 
 if TYPE_CHECKING:
-    from torch import fx
     from torch._functorch._activation_checkpointing.plan import Plan, Problem, Target
 
 
@@ -36,19 +42,16 @@ register_plan_observer(
 )
 
 
-def _describe(node: fx.Node) -> str:
-    """The node's name, and the innermost line of user code behind it."""
-    frames = re.findall(r'File "(.*)", line (\d+).*\n(.*)', node.stack_trace or "")
-    if not frames:
-        return node.name
-    path, line, code = frames[-1]
-    return f"{node.name} at {path}:{line}: {code.strip()}"
-
-
 def summarize(problem: Problem, target: Target, plan: Plan) -> PlanSummary:
     solver = target.solver
     peak = predict_peak(problem.buffers, plan.saved)
-    flops = {node: count_flops(node) for node in problem.node_info.required_fw_nodes}
+    info = problem.node_info
+    flops = {
+        op: count_flops(op)
+        for node in info.required_fw_nodes
+        for op in forward_ops(node, info)
+    }
+    recomputed = (op for node in plan.backward_order for op in forward_ops(node, info))
     kept = sorted(problem.kept_storages(plan.saved), key=storage_bytes, reverse=True)
     return PlanSummary(
         solver=solver if isinstance(solver, str) else type(solver).__name__,
@@ -56,15 +59,19 @@ def summarize(problem: Problem, target: Target, plan: Plan) -> PlanSummary:
         saved_bytes=sum(map(storage_bytes, kept)),
         budget_bytes=plan.budget_bytes,
         predicted_peak_bytes=peak.nbytes,
-        peak_location=peak.phase + (f" of {_describe(peak.node)}" if peak.node else ""),
-        recomputed_flops=sum(flops.get(node, 0) for node in plan.backward_order),
+        peak_location=peak.phase + (f" of {describe(peak.node)}" if peak.node else ""),
+        recomputed_flops=sum(flops.get(op, 0) for op in recomputed),
         forward_flops=sum(flops.values()),
         proved_optimal=plan.proved_optimal,
         largest_saved=tuple(
-            (storage_bytes(node), _describe(node))
+            (storage_bytes(node), describe(node))
             for node in kept[:_LARGEST_SHOWN]
             if storage_bytes(node)
         ),
+        tiled=tiled_regions(problem),
+        untiled=untiled_tensors(problem, plan)
+        if plan.keeps_order and target.tiling
+        else (),
     )
 
 
@@ -83,6 +90,13 @@ def report(problem: Problem, target: Target, plan: Plan) -> None:
         plan = replace(plan, summary=summarize(problem, target, plan))
         for observer in observers:
             observer(plan)
+    if problem.outputs_dropped:
+        warning_once(
+            log,
+            "activation_memory_peak_limit can be met only if the tensors that the graph "
+            "returns beside its loss are freed before backward. Keep only the loss, "
+            "as in model(**batch).loss.backward().",
+        )
     if plan.budget_bytes is not None and _saves_bytes_in_vain(problem, plan):
         warning_once(
             log,

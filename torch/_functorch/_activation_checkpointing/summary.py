@@ -26,6 +26,9 @@ class PlanSummary:
     # Whether the solver's answer to its knapsack is proved; None if it was not asked.
     proved_optimal: bool | None
     largest_saved: tuple[tuple[int, str], ...]
+    # The regions that run in tiles, and the wide tensors at the peak that could not.
+    tiled: tuple[str, ...] = ()
+    untiled: tuple[tuple[int, str], ...] = ()
 
     def __str__(self) -> str:
         saved = _format_bytes(self.saved_bytes)
@@ -43,4 +46,9 @@ class PlanSummary:
             "  largest saved tensors:" + ("" if self.largest_saved else " none"),
         ]
         lines += [f"    {_format_bytes(n)} {what}" for n, what in self.largest_saved]
+        if self.tiled:
+            lines += ["  in tiles:", *(f"    {region}" for region in self.tiled)]
+        if self.untiled:
+            lines.append("  could not be tiled:")
+            lines += [f"    {_format_bytes(n)} {what}" for n, what in self.untiled]
         return "\n".join(lines)

@@ -26,7 +26,9 @@ def choose_peak_aware_saved_values(
         return default_plan
     expose_random_masks(problem.joint_graph, problem.node_info)
     plan = plan_for_peak(
-        replace(problem), Target("peak_aware", budget.share, limit_bytes)
+        replace(problem),
+        Target("peak_aware", budget.share, limit_bytes),
+        may_rewrite=False,
     )
     if plan.keeps_order:
         problem.backend.keep_order(problem.joint_graph)

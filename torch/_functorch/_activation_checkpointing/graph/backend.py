@@ -1,12 +1,15 @@
 """What a backend allocates besides the values of a graph, and what it fuses away."""
 
 import math
+import operator
 from collections.abc import Collection
+from typing import NamedTuple
 
 import torch
+import torch.utils._pytree as pytree
 from torch import fx
 from torch._functorch._activation_checkpointing.compat import size_hint
-from torch._functorch._activation_checkpointing.graph.values import get_argument
+from torch._functorch._activation_checkpointing.graph.values import get_argument, LOOP
 
 
 aten = torch.ops.aten
@@ -46,7 +49,7 @@ def _shape(tensor: torch.Tensor) -> list[int]:
     return [size_hint(size) for size in tensor.shape]
 
 
-def _is_contiguous(tensor: torch.Tensor) -> bool:
+def is_contiguous(tensor: torch.Tensor) -> bool:
     # Tensor.is_contiguous would guard on dynamic sizes.
     shape = _shape(tensor)
     return all(
@@ -115,10 +118,15 @@ def _aten_scratch(node: fx.Node) -> int:
         return 0
     op, scratch = op_packet(node), 0
     if op in _COPY_STRIDED_INPUTS:
-        scratch = sum(_nbytes(val) for val in inputs if not _is_contiguous(val))
+        scratch = sum(_nbytes(val) for val in inputs if not is_contiguous(val))
     if inputs[0].device.type != "cpu":
         return scratch
     result = node.meta.get("val")
+    if (
+        aten.bernoulli.p in (node.target, *node.args[1:2])
+        and torch.backends.mkl.is_available()
+    ):
+        scratch += 4 * size_hint(inputs[-1].numel())  # MKL draws 32-bit integers.
     if is_pointwise(node) and isinstance(result, torch.Tensor):
         # CPU kernels promote an operand of another dtype by copying it.
         scratch += sum(
@@ -129,6 +137,19 @@ def _aten_scratch(node: fx.Node) -> int:
             and op not in (aten.where, aten.masked_fill)
         )
     return scratch + int(_CPU_SCRATCH.get(op, 0) * _nbytes(inputs[0]))
+
+
+class Prices(NamedTuple):
+    """What takes time besides arithmetic, as the FLOPs that a matmul does meanwhile."""
+
+    per_byte: int
+    per_kernel: int
+
+
+# Orders of magnitude: 50 GFLOP/s on 10 GB/s with calls of 5 us, and 400 TFLOP/s on
+# 3 TB/s with launches that mostly overlap.
+_CPU_PRICES = Prices(per_byte=5, per_kernel=250_000)
+_GPU_PRICES = Prices(per_byte=150, per_kernel=10**9)
 
 
 class BackendModel:
@@ -144,15 +165,31 @@ class BackendModel:
     channels_last: bool = False
     # Whether the backend has kernels of its own for all but the costly ops.
     generates_kernels: bool = False
+    # Whether it can run a ``tile_loop``, and an op under a saved state of the generator.
+    runs_tiles: bool = True
+    replays_random_ops: bool = True
 
     def attach(self, joint_module: fx.GraphModule) -> None:
         joint_module.meta[_META_KEY] = self
 
     def workspace_bytes(self, node: fx.Node) -> int:
         """What ``node``'s kernel allocates and frees again, besides its results."""
+        if loop := node.meta.get(LOOP):
+            return loop.workspace_bytes
         if op_packet(node) in (aten.convolution, aten.convolution_backward):
             return _convolution_scratch(node, self.channels_last)
         return 0 if self.generates_kernels else _aten_scratch(node)
+
+    def prices(self, device: torch.device) -> Prices:
+        return _CPU_PRICES if device.type == "cpu" else _GPU_PRICES
+
+    def price(self, node: fx.Node) -> float:
+        """The time of an op that is bound by memory, in FLOPs. Fusion hides most."""
+        results = filter(torch.is_tensor, pytree.tree_leaves(node.meta.get("val")))
+        moved = sum(2 * _nbytes(r) * self.prices(r.device).per_byte for r in results)
+        if node.target is operator.getitem:
+            return 0
+        return moved / 4 if self.generates_kernels else moved
 
     def copies_input(self, node: fx.Node) -> bool:
         """Whether ``node`` is an input that a convolution needs in another layout."""

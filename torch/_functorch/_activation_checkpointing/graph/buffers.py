@@ -15,6 +15,7 @@ from torch._functorch._activation_checkpointing.graph.rewrites import (
 )
 from torch._functorch._activation_checkpointing.graph.values import (
     aliased_input,
+    EXPECTED_ABSENT,
     is_checkpointed,
     is_saveable,
     storage_bytes,
@@ -71,13 +72,19 @@ class BufferGraph:
     """
 
     def __init__(
-        self, joint_graph: fx.Graph, node_info: NodeInfo, backend: BackendModel
+        self,
+        joint_graph: fx.Graph,
+        node_info: NodeInfo,
+        backend: BackendModel,
+        outputs_dropped: bool = False,
     ) -> None:
+        # If so, forward's outputs live until it returns, not until backward does.
+        self.outputs_dropped = outputs_dropped
         self._backend = backend
         self.ops: list[Op] = []
         self.buffers: list[Buffer] = []
         self._buffer_of: dict[fx.Node, int] = {}
-        self._op_of: dict[fx.Node, int] = {}
+        self.op_of: dict[fx.Node, int] = {}
 
         unrecomputable = find_unrecomputable(node_info)
         mutated = find_mutated_inputs(joint_graph, node_info)
@@ -165,10 +172,10 @@ class BufferGraph:
                 self._add_op(op)
             return
         parent = node.args[0] if node.target is operator.getitem else None
-        if parent in self._op_of:
-            writer = self._op_of[node] = self._op_of[parent]
+        if parent in self.op_of:
+            writer = self.op_of[node] = self.op_of[parent]
         else:
-            writer = self._op_of[node] = self._add_op(op)
+            writer = self.op_of[node] = self._add_op(op)
         if isinstance(node.meta.get("val"), (tuple, list, dict)):
             return
         saveable = (
@@ -176,7 +183,8 @@ class BufferGraph:
             and not is_checkpointed(node)
             and (self.ops[writer].in_forward or (is_sym_node(node) and not on_tangent))
         )
-        buffer = self._add_buffer(Buffer(node, storage_bytes(node), writer, saveable))
+        nbytes = 0 if node.meta.get(EXPECTED_ABSENT) else storage_bytes(node)
+        buffer = self._add_buffer(Buffer(node, nbytes, writer, saveable))
         buffer.held_from_backward = node.op == "placeholder"
 
     def _add_copy_of_input(self, node: fx.Node) -> None:

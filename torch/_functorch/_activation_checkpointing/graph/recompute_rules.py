@@ -38,6 +38,7 @@ from torch._functorch._activation_checkpointing.graph.values import (
     storage_bytes,
     storage_root,
 )
+from torch._prims.rng_prims import run_with_rng_state
 from torch.utils._ordered_set import OrderedSet
 from torch.utils.checkpoint import CheckpointPolicy
 
@@ -56,6 +57,7 @@ _COLLECTIVE_NAMESPACES = (
     "c10d_functional",
     "symm_mem",
 )
+_PINNING_TAGS = ("must_be_in_forward", "must_be_in_backward")
 
 
 def _operators(node: fx.Node) -> list[torch._ops.OpOverload]:
@@ -64,7 +66,9 @@ def _operators(node: fx.Node) -> list[torch._ops.OpOverload]:
     return [op for op in candidates if isinstance(op, torch._ops.OpOverload)]
 
 
-def _draws_random_numbers(node: fx.Node) -> bool:
+def draws_random_numbers(node: fx.Node) -> bool:
+    if node.target is run_with_rng_state:
+        return False
     if not any(torch.Tag.nondeterministic_seeded in op.tags for op in _operators(node)):
         return False
     # The tag is per operator, and these arguments switch ATen's draws off.
@@ -76,7 +80,7 @@ def _draws_random_numbers(node: fx.Node) -> bool:
 
 
 def _why_impure(node: fx.Node) -> str | None:
-    if _draws_random_numbers(node):
+    if draws_random_numbers(node):
         return "random op"
     if node.target is torch.ops.higher_order.with_effects:
         return "op with side effects"
@@ -95,6 +99,18 @@ def _is_marked_must_save(node: fx.Node) -> bool:
         and node.target is not operator.getitem
         and not getattr(node.target, "is_view", False)
         and not isinstance(node.meta.get("val"), (torch.SymFloat, torch.device))
+    )
+
+
+def is_pure(node: fx.Node) -> bool:
+    """Whether ``node`` may run at any time after its inputs, and more than once."""
+    return not (
+        node.is_impure(impure_random=False)
+        or any(map(_why_impure, nested_nodes(node)))
+        or _is_marked_must_save(node)
+        or node.meta.get("partitioner_tag") in _PINNING_TAGS
+        # It defines the symbol of a size that depends on data.
+        or node.meta.get("unbacked_bindings")
     )
 
 

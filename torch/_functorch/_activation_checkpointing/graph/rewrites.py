@@ -11,6 +11,7 @@ from typing import Any, TYPE_CHECKING
 import torch
 import torch.utils._pytree as pytree
 from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
 from torch._functorch._activation_checkpointing.graph.values import (
     backward_needs,
     get_argument,
@@ -37,19 +38,32 @@ if TYPE_CHECKING:
 aten = torch.ops.aten
 _convert = torch.ops.prims.convert_element_type.default
 
+_PROVENANCE = ("stack_trace", "nn_module_stack", "custom", "partitioner_tag")
+
+
+def add_op(
+    graph: fx.Graph,
+    like: fx.Node,
+    target: Callable[..., Any],
+    *args: Any,
+    **kwargs: Any,
+) -> fx.Node:
+    """Add a node at the insertion point, with its value and the provenance of ``like``."""
+    node = graph.call_function(target, args, kwargs)
+    values: Any = fx.map_arg((args, kwargs), lambda arg: arg.meta["val"])
+    fake_mode: Any = detect_fake_mode((values, like.meta["val"]))
+    with fake_mode, torch.no_grad(), torch._C._DisableAutocast():
+        with enable_python_dispatcher():
+            val = node.meta["val"] = target(*values[0], **values[1])
+    if isinstance(val, torch.Tensor):
+        node.meta["tensor_meta"] = _extract_tensor_metadata(val)
+    node.meta.update({key: like.meta[key] for key in _PROVENANCE if key in like.meta})
+    return node
+
 
 def _insert_after(anchor: fx.Node, target: Callable[..., Any], *args: Any) -> fx.Node:
     with anchor.graph.inserting_after(anchor):
-        node = anchor.graph.call_function(target, args)
-    values: Any = fx.map_arg(args, lambda arg: arg.meta["val"])
-    fake_mode: Any = detect_fake_mode(values)
-    with fake_mode, torch.no_grad():
-        node.meta["val"] = target(*values)
-    node.meta["tensor_meta"] = _extract_tensor_metadata(node.meta["val"])
-    for key in ("stack_trace", "nn_module_stack", "custom", "partitioner_tag"):
-        if key in anchor.meta:
-            node.meta[key] = anchor.meta[key]
-    return node
+        return add_op(anchor.graph, anchor, target, *args)
 
 
 def _expose_dropout_mask(dropout: fx.Node) -> list[fx.Node]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import re
 from typing import Any, NamedTuple, Protocol, TYPE_CHECKING
 
 import torch
@@ -34,6 +35,18 @@ class NodeInfo(Protocol):
     def is_required_bw(self, n: fx.Node) -> bool: ...
 
 
+# Keys in the meta of a draft's nodes: the ``Loop`` of a node that runs in tiles, and
+# the ops of forward that a node runs, for the first time or again.
+LOOP = "runs_in_tiles"
+STANDS_FOR = "runs_forward_ops"
+# A key in the meta of a tangent that backward can do without: whether it likely must.
+EXPECTED_ABSENT = "tangent_expected_absent"
+
+
+def is_tensor(node: fx.Node) -> bool:
+    return isinstance(node.meta.get("val"), torch.Tensor)
+
+
 def storage_bytes(node: fx.Node) -> int:
     """Bytes that ``node``'s tensor keeps alive; 0 for any other value."""
     val = node.meta.get("val")
@@ -57,6 +70,12 @@ def aliased_input(node: fx.Node) -> fx.Node | None:
     ):
         return source
     return None
+
+
+def is_view(node: fx.Node) -> bool:
+    """Whether ``node`` shares an input's storage, and does not write to it."""
+    schema = getattr(node.target, "_schema", None)
+    return aliased_input(node) is not None and not (schema and schema.is_mutable)
 
 
 def storage_root(node: fx.Node) -> fx.Node:
@@ -95,6 +114,9 @@ def is_saveable(node: fx.Node) -> bool:
 def nested_nodes(node: fx.Node) -> Iterator[fx.Node]:
     """``node`` and, for a higher-order op, the nodes of its bodies at any depth."""
     yield node
+    if loop := node.meta.get(LOOP):
+        yield from loop.ops
+        return
     owner = node.graph.owning_module
     if owner is None or not isinstance(node.target, torch._ops.HigherOrderOperator):
         return
@@ -105,6 +127,21 @@ def nested_nodes(node: fx.Node) -> Iterator[fx.Node]:
         if isinstance(body, fx.GraphModule):
             for inner in body.graph.nodes:
                 yield from nested_nodes(inner)
+
+
+def forward_ops(node: fx.Node, node_info: NodeInfo) -> tuple[fx.Node, ...]:
+    """The ops of forward that run when ``node`` does."""
+    return node.meta.get(STANDS_FOR, (node,) if node_info.is_required_fw(node) else ())
+
+
+def source_line(node: fx.Node) -> str:
+    """The innermost line of user code behind ``node``; empty if that is not known."""
+    frames = re.findall(r'File "(.*)", line (\d+).*\n(.*)', node.stack_trace or "")
+    return "{}:{}: {}".format(*map(str.strip, frames[-1])) if frames else ""
+
+
+def describe(node: fx.Node) -> str:
+    return f"{node.name} at {line}" if (line := source_line(node)) else node.name
 
 
 def get_argument(node: fx.Node, name: str) -> Any:

@@ -198,6 +198,13 @@ class LivenessModel:
         """The most live bytes, over the whole step or an inclusive range of steps."""
         return self._timeline.peak_between(*steps) if steps else self._timeline.peak()
 
+    def peak_during(self, nodes: Sequence[fx.Node]) -> int:
+        """The most live bytes while ``nodes``, a run of forward or of backward, run."""
+        first, last = (self.graph.op_of[node] for node in (nodes[0], nodes[-1]))
+        if self.graph.ops[last].in_forward:
+            return self.peak_bytes((first, last))
+        return self.peak_bytes((self._num_ops + first, self._num_ops + last))
+
     def peak(self) -> Peak:
         step, offset = divmod(self._timeline.peak_time(), self._stride)
         op = self.graph.ops[offset // 2] if self.peak_bytes() else None
@@ -301,7 +308,8 @@ class LivenessModel:
             if kept or (op.in_forward and not op.inlined_in_forward):
                 stop = last if kept else self._forward_stop[written]
                 if buffer.held_from_forward:
-                    stop = end_of_time
+                    dropped = self.graph.outputs_dropped
+                    stop = max(stop, self._num_ops * stride) if dropped else end_of_time
                 lives = ((index * stride + 2 * index, stop),)
             if runs and op.inlined_in_backward:
                 release = max(release, last)
@@ -331,6 +339,32 @@ class LivenessModel:
             self.recompute_cost += change * self.op_costs[index]
             self.violations += 0 if op.recomputable else change
         return True
+
+
+def least_peak_bytes(graph: BufferGraph) -> int:
+    """A bound on any plan's peak: what one op touches, with the gradients so far."""
+    least = gradient_bytes = 0
+    for op in graph.ops:
+        if not op.in_backward or op.inlined_in_backward:
+            continue
+        touched = [graph.buffers[index] for index in (*op.reads, *op.writes)]
+        gradient_bytes += sum(
+            graph.buffers[i].nbytes
+            for i in op.writes
+            if graph.buffers[i].held_from_backward
+        )
+        least = max(
+            least,
+            gradient_bytes
+            + op.workspace_bytes
+            + sum(
+                buffer.nbytes
+                for buffer in touched
+                if not buffer.held_from_backward
+                and not graph.ops[buffer.writer].inlined_in_backward
+            ),
+        )
+    return least
 
 
 def predict_peak(graph: BufferGraph, saved: Iterable[fx.Node]) -> Peak:

@@ -33,7 +33,7 @@ from torch._functorch._activation_checkpointing.peak.liveness import LivenessMod
 
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
+    from collections.abc import Callable, Iterable, Sequence
 
     from torch import fx
     from torch._functorch._activation_checkpointing.graph.buffers import BufferGraph
@@ -45,6 +45,8 @@ _FILL_PASSES = 3
 _POLISH_MOVES = 24
 # Polishing gets one trial per op, within these bounds.
 _POLISH_TRIALS = (256, 4096)
+# A trial's work grows with the chains that it moves, so their sum is bounded too.
+_POLISH_WORK = 16
 
 
 def _op_costs(
@@ -167,6 +169,23 @@ class PeakPlanner:
         model.set_saved(saved)
         return peak
 
+    def reach(self, limit_bytes: int) -> bool:
+        """Get within the limit if the narrow points alone do. Else change nothing."""
+        everything = self._saved()
+        self._keep_narrow_points()
+        if self._score()[0] > limit_bytes:
+            self.model.set_saved(everything)
+            return False
+        return True
+
+    def start_from(self, saved: Iterable[fx.Node]) -> float:
+        """Take over a plan that was found elsewhere, and return its peak."""
+        buffers = self.graph.buffers
+        free = (i for i, buffer in enumerate(buffers) if not buffer.nbytes)
+        chosen = (*self.graph.buffers_of(saved), *free)
+        self.model.set_saved(i for i in chosen if buffers[i].saveable)
+        return self._score()[0]
+
     def fill(self, limit_bytes: int) -> None:
         """Lower the recomputation of a plan that is within the limit, and keep it so."""
         self._fill_by_knapsack(limit_bytes)
@@ -259,13 +278,16 @@ class PeakPlanner:
         """Lower the peak by saving or dropping a buffer, or by moving a checkpoint."""
         fewest, most = _POLISH_TRIALS
         self._trials_left = min(max(len(self.graph.ops), fewest), most)
+        work_limit = min(
+            self._work_limit, self.model.work + _POLISH_WORK * self._trials_left
+        )
         improved = True
-        while improved and self._trials_left > 0 and self.model.work < self._work_limit:
+        while improved and self._trials_left > 0 and self.model.work < work_limit:
             score = self._score()
             saves, drops = self._moves_at_peak()
             improved = self._apply_best(saves + drops, score)
             for first in drops + saves:
-                if improved or self._trials_left <= 0:
+                if improved or self._trials_left <= 0 or self.model.work > work_limit:
                     break
                 self.model.toggle(first)
                 opposite = self._moves_at_peak()[0 if first in drops else 1]

@@ -1,0 +1,292 @@
+"""
+A joint graph as a program of steps, in an order that suits memory.
+
+A *step* is a node that computes something. Its *results* are the node itself, or its
+``getitem`` nodes. Views and arithmetic on sizes are *free*: they belong to whichever
+step reads them, and are made again wherever that step goes.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from typing import TYPE_CHECKING
+
+import torch
+from torch._functorch._activation_checkpointing.graph.axis_rules import splits_of
+from torch._functorch._activation_checkpointing.graph.flops import is_costly
+from torch._functorch._activation_checkpointing.graph.recompute_rules import is_pure
+from torch._functorch._activation_checkpointing.graph.sizes import (
+    bind_symbols,
+    shape_of,
+    Size,
+)
+from torch._functorch._activation_checkpointing.graph.values import (
+    is_tensor,
+    is_view,
+    storage_bytes,
+)
+from torch.fx.experimental.proxy_tensor import is_sym_node
+from torch.utils._ordered_set import OrderedSet
+
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Container, Iterable
+
+    from torch import fx
+    from torch._functorch._activation_checkpointing.graph.values import NodeInfo
+
+
+# A part of backward with fewer steps is a weight's gradient or the like, not a tower.
+_LARGE_PART = 8
+# An ambient result is this many times the size of the results that it is made from, in
+# at most so many steps.
+_AMBIENT_GROWTH = 64
+_AMBIENT_STEPS = 16
+
+
+def mutates(node: fx.Node) -> bool:
+    schema = getattr(node.target, "_schema", None)
+    return schema is not None and schema.is_mutable
+
+
+class Program:
+    def __init__(self, graph: fx.Graph, node_info: NodeInfo) -> None:
+        self.graph, self.node_info = graph, node_info
+        self.symbols = bind_symbols(node_info.inputs)
+        self.free: OrderedSet[fx.Node] = OrderedSet()
+        # Steps that keep their order among themselves, and run once.
+        self.impure: OrderedSet[fx.Node] = OrderedSet()
+        # Steps of forward that cheaply make something wide out of little, such as an
+        # attention mask. Each of its readers may have it made again.
+        self.ambient: OrderedSet[fx.Node] = OrderedSet()
+        # For each step that waits for its reader, the results that it keeps alive.
+        self._waiting: dict[fx.Node, OrderedSet[fx.Node]] = {}
+        self._rank: dict[fx.Node, int] = {}
+        # By step, its results; and by result, its step.
+        self.results: dict[fx.Node, list[fx.Node]] = {}
+        self.step_of: dict[fx.Node, fx.Node] = {}
+        # The results and inputs that a node reads, through free nodes.
+        self.sources: dict[fx.Node, OrderedSet[fx.Node]] = {}
+        self.nbytes: Callable[[fx.Node], int] = functools.cache(storage_bytes)
+        self.splits = functools.cache(splits_of)
+
+        for node in graph.nodes:
+            self.sources[node] = OrderedSet(
+                source
+                for arg in node.all_input_nodes
+                for source in (self.sources[arg] if arg in self.free else (arg,))
+            )
+            if node.op == "call_function":
+                self._classify(node)
+            elif node.op == "get_attr":
+                self.free.add(node)
+        self.returned = self.sources[graph.output_node()]
+        self.has_interleaved_parts = False
+        self.forward = self._forward_order()
+        self.backward = self._backward_order()
+
+    def _classify(self, node: fx.Node) -> None:
+        parent = node.args[0] if node.target is operator.getitem else None
+        pure = is_pure(node)
+        if parent in self.results:
+            self.step_of[node] = parent  # type: ignore[assignment]
+            self.results[parent].append(node)  # type: ignore[index]
+        elif pure and (parent in self.free or is_view(node) or is_sym_node(node)):
+            self.free.add(node)
+        else:
+            self.step_of[node] = node
+            # A tuple is a result of its own, for the rare op that takes it whole.
+            self.results[node] = [node]
+            if not pure:
+                self.impure.add(node)
+
+    @functools.cached_property
+    def convolved_shapes(self) -> OrderedSet[tuple[Size, ...]]:
+        """The shapes of what 2-d convolutions read and write."""
+        convolution = torch.ops.aten.convolution.default
+        return OrderedSet(
+            shape_of(tensor)
+            for node in self.graph.find_nodes(op="call_function", target=convolution)
+            for tensor in (node, *node.all_input_nodes)
+            if is_tensor(tensor) and tensor.meta["val"].dim() == 4
+        )
+
+    def producers(self, node: fx.Node) -> list[fx.Node]:
+        """The steps whose results ``node`` reads."""
+        return [self.step_of[v] for v in self.sources[node] if v in self.step_of]
+
+    def written_bytes(self, step: fx.Node) -> int:
+        return sum(map(self.nbytes, self.results[step]))
+
+    def on_demand(
+        self, steps: Iterable[fx.Node], is_pending: Callable[[fx.Node], bool]
+    ) -> list[fx.Node]:
+        """``steps``, each after the makers of the pending results that it needs first."""
+        order: OrderedSet[fx.Node] = OrderedSet()
+        for step in steps:
+            needed: OrderedSet[fx.Node] = OrderedSet()
+            stack = [step]
+            while stack:
+                for value in self.sources[stack.pop()]:
+                    maker = self.step_of.get(value)
+                    if maker and maker not in order and maker not in needed:
+                        if is_pending(value):
+                            needed.add(maker)
+                            stack.append(maker)
+            order.update([*sorted(needed, key=self._rank.__getitem__), step])
+        return list(order)
+
+    def _forward_order(self) -> list[fx.Node]:
+        """
+        Depth first, so that one tower ends before the next starts. A result that is
+        wider than what it is made from waits for its reader: a student's logits then do
+        not live through the teacher's forward. Ambient steps are left out.
+        """
+        steps = [step for step in self.results if self.node_info.is_required_fw(step)]
+        # None waits past a write to an input.
+        early = list(itertools.takewhile(lambda step: not mutates(step), steps))
+        readers: dict[fx.Node, list[fx.Node]] = {}
+        for step in early:
+            for maker in self.producers(step):
+                readers.setdefault(maker, []).append(step)
+        for step in early:
+            if step in readers and step not in self.impure and self.splits(step):
+                held = self.held_by(step, self._waiting)
+                if self.written_bytes(step) > 2 * sum(map(self.nbytes, held)):
+                    self._waiting[step] = held
+        self._find_ambient(readers)
+        steps[: len(early)] = self._depth_first(early, readers)
+        self._rank = {s: i for i, s in enumerate(OrderedSet([*steps, *self.results]))}
+        order = self.on_demand(
+            (step for step in steps if step not in self._waiting),
+            lambda value: self.step_of[value] in self._waiting,
+        )
+        return [step for step in order if step not in self.ambient]
+
+    def _depth_first(
+        self, steps: list[fx.Node], read: Container[fx.Node]
+    ) -> list[fx.Node]:
+        before = {step: self.producers(step) for step in steps}
+        for earlier, later in itertools.pairwise(
+            filter(self.impure.__contains__, steps)
+        ):
+            before[later].append(earlier)
+        order: OrderedSet[fx.Node] = OrderedSet()
+        stack = [step for step in reversed(steps) if step not in read]
+        while stack:
+            if pending := [step for step in before[stack[-1]] if step not in order]:
+                stack += sorted(pending, reverse=True)
+            else:
+                order.add(stack.pop())
+        return list(order)
+
+    def held_by(self, step: fx.Node, unrun: Container[fx.Node]) -> OrderedSet[fx.Node]:
+        """The results that must exist for ``step``, if the ``unrun`` waiting steps do not."""
+        return OrderedSet(
+            held
+            for value in self.sources[step]
+            if (maker := self.step_of.get(value))
+            for held in (self._waiting[maker] if maker in unrun else (value,))
+        )
+
+    def _find_ambient(self, readers: dict[fx.Node, list[fx.Node]]) -> None:
+        chain: dict[fx.Node, int] = {}
+        for step in self._waiting:
+            makers = [m for m in self.producers(step) if m in self._waiting]
+            chain[step] = 1 + sum(chain[maker] for maker in makers)
+            if (
+                chain[step] <= _AMBIENT_STEPS
+                and not is_costly(step)
+                and all(maker in self.ambient for maker in makers)
+                and self.returned.isdisjoint(self.results[step])
+            ):
+                self.ambient.add(step)
+        # What is only somewhat wider stays ambient if all that is made of it is.
+        for step in reversed(list(self.ambient)):
+            held_bytes = sum(map(self.nbytes, self._waiting[step]))
+            if self.written_bytes(step) < _AMBIENT_GROWTH * held_bytes:
+                if not all(reader in self.ambient for reader in readers[step]):
+                    self.ambient.remove(step)
+
+    def _backward_order(self) -> list[fx.Node]:
+        """
+        Backward's own steps, with work that is independent not interleaved.
+
+        Once a step has run, the steps after it may fall into parts that share no
+        result, as two towers do after their loss. The parts then run one after the
+        other, the smallest first: that is often a weight's gradient, which frees its
+        operands. Steps that need no gradient, or only spread one, run on demand.
+        """
+        info = self.node_info
+        steps = [
+            step
+            for step, results in self.results.items()
+            if not info.is_required_fw(step)
+            and (step in self.impure or any(map(self._is_gradient, results)))
+            and not self._spreads_a_gradient(step)
+        ]
+        end = next((i for i, step in enumerate(steps) if mutates(step)), len(steps))
+        after: dict[fx.Node, list[fx.Node]] = {step: [] for step in steps[:end]}
+        last_impure = None
+        for step in after:
+            for earlier in self._own_producers(step, after):
+                after[earlier].append(step)
+            if step in self.impure:
+                if last_impure:
+                    after[last_impure].append(step)
+                last_impure = step
+
+        # The elimination tree: a step's children head the parts that it joins.
+        head: dict[fx.Node, fx.Node] = {}
+        children: dict[fx.Node, OrderedSet[fx.Node]] = {}
+        size: dict[fx.Node, int] = {}
+        last: dict[fx.Node, fx.Node] = {}
+        for step in reversed(after):
+            children[step] = OrderedSet()
+            for later in after[step]:
+                while later is not step:
+                    if later not in head:
+                        children[step].add(later)
+                    head[later], later = step, head.get(later, step)
+            size[step] = 1 + sum(size[child] for child in children[step])
+            last[step] = max((last[child] for child in children[step]), default=step)
+
+        def largest_first(parts: Iterable[fx.Node]) -> list[fx.Node]:
+            return sorted(parts, key=lambda part: (size[part], part), reverse=True)
+
+        def overlap(parts: Iterable[fx.Node]) -> bool:
+            large = sorted(part for part in parts if size[part] >= _LARGE_PART)
+            return any(b < last[a] for a, b in itertools.pairwise(large))
+
+        self.has_interleaved_parts = any(map(overlap, children.values()))
+        order, stack = [], largest_first(step for step in after if step not in head)
+        while stack:
+            order.append(stack.pop())
+            stack += largest_first(children[order[-1]])
+        return order + steps[end:]
+
+    def _spreads_a_gradient(self, step: fx.Node) -> bool:
+        """Whether ``step`` cheaply makes a wide gradient of little, as a mean's does."""
+        if step in self.impure or step in self.returned or is_costly(step):
+            return False
+        read_bytes = sum(map(self.nbytes, self.sources[step]))
+        return self.nbytes(step) > _AMBIENT_GROWTH * read_bytes and bool(
+            self.splits(step)
+        )
+
+    def _is_gradient(self, value: fx.Node) -> bool:
+        return value in self.node_info.tangents_closure or value in self.returned
+
+    def _own_producers(
+        self, step: fx.Node, own: dict[fx.Node, list[fx.Node]]
+    ) -> Iterable[fx.Node]:
+        """The nearest of ``own`` that ``step`` depends on."""
+        seen, stack = OrderedSet(self.producers(step)), self.producers(step)
+        while stack:
+            if (maker := stack.pop()) in own:
+                yield maker
+            elif not self.node_info.is_required_fw(maker):
+                stack += (p for p in self.producers(maker) if p not in seen)
+                seen.update(stack)

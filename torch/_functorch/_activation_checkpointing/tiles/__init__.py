@@ -1,0 +1,1 @@
+"""Joint graphs that compute the same in less memory: in tiles, or recomputing twice."""

@@ -1,0 +1,237 @@
+"""
+Cuts a program into blocks, each one hump of its live bytes.
+
+Forward is cut where it is narrow. If only what crosses those cuts is kept, backward
+recomputes the rest block by block, and has narrow places of its own. Blocks of
+repeated layers are of one *kind*, and whatever is worked out for one serves them all.
+"""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from dataclasses import dataclass, field
+from typing import Any, TYPE_CHECKING
+
+import torch
+from torch import fx
+from torch._functorch._activation_checkpointing.graph.flops import is_costly
+from torch._functorch._activation_checkpointing.graph.program import mutates
+from torch._functorch._activation_checkpointing.graph.sizes import as_size, shape_of
+from torch._functorch._activation_checkpointing.graph.values import (
+    is_checkpointed,
+    is_saveable,
+)
+from torch.fx.experimental.proxy_tensor import is_sym_node
+from torch.utils._ordered_set import OrderedSet
+
+
+if TYPE_CHECKING:
+    from collections.abc import Collection, Sequence
+
+    from torch._functorch._activation_checkpointing.graph.program import Program
+
+
+# A result that is this many times smaller than its source, such as a softmax's
+# denominator over a vocabulary, costs less to keep than to work out again.
+_STATISTIC = 256
+# A result that passes this many costly steps counts for half its width.
+_FAR = 4
+
+
+@dataclass(eq=False)
+class Block:
+    in_forward: bool
+    steps: list[fx.Node]
+    # Those that run here only because they are needed: ambient, or recomputed.
+    borrowed: OrderedSet[fx.Node] = field(default_factory=OrderedSet)
+    # The results that something outside reads.
+    escaping: OrderedSet[fx.Node] = field(default_factory=OrderedSet)
+    # The first block of its kind, and this one's counterpart of each of that one's nodes.
+    kind: Any = None
+    counterpart: dict[fx.Node, fx.Node] = field(default_factory=dict)
+
+
+def _spans(program: Program, steps: Sequence[fx.Node]) -> dict[fx.Node, range]:
+    """For each result of ``steps``, the places after which a later one still reads it."""
+    place = {step: index for index, step in enumerate(steps)}
+    return {
+        value: range(place[maker], index)
+        for index, step in enumerate(steps)
+        for value in program.held_by(step, program.ambient)
+        if (maker := program.step_of.get(value)) in place
+    }
+
+
+def _totals(
+    spans: dict[fx.Node, range], weights: dict[fx.Node, int], n: int
+) -> list[int]:
+    change = [0] * (n + 1)
+    for value, weight in weights.items():
+        change[spans[value].start] += weight
+        change[spans[value].stop] -= weight
+    return list(itertools.accumulate(change))
+
+
+def _valleys(
+    program: Program,
+    steps: Sequence[fx.Node],
+    spans: dict[fx.Node, range],
+    allowed: Sequence[bool],
+) -> list[int]:
+    """
+    The places to cut: the narrowest between two costly steps, unless that is only a
+    dent, which lies further above a neighbouring one than below the ridge between them.
+    A result counts less the further it goes, so that a skip connection does not hide
+    the valleys under it.
+    """
+    costly = [index for index, step in enumerate(steps) if is_costly(step)]
+
+    def weight(value: fx.Node) -> int:
+        span = spans[value]
+        passed = bisect.bisect(costly, span.stop) - bisect.bisect(costly, span.start)
+        return program.nbytes(value) * _FAR**3 // (_FAR**3 + passed**3)
+
+    width = _totals(spans, {value: weight(value) for value in spans}, len(steps))
+    gaps = (
+        [place for place in range(*gap) if allowed[place]]
+        for gap in itertools.pairwise([0, *costly])
+    )
+    places = [min(gap, key=width.__getitem__) for gap in gaps if gap]
+    while True:
+        dents = OrderedSet[int]()
+        for left, right in itertools.pairwise(places):
+            low, high = sorted((left, right), key=width.__getitem__)
+            if max(width[left : right + 1]) - width[high] < width[high] - width[low]:
+                dents.add(high)
+        if not dents:
+            break
+        places = [place for place in places if place not in dents]
+    # Nothing moves past a write.
+    writes = [index for index, step in enumerate(steps) if mutates(step)]
+    return sorted(OrderedSet([*places, *writes, *(index - 1 for index in writes)]))
+
+
+def _cut(steps: Sequence[fx.Node], places: Sequence[int]) -> list[list[fx.Node]]:
+    ends = itertools.pairwise([0, *(place + 1 for place in places), len(steps)])
+    return [list(steps[start:stop]) for start, stop in ends if start < stop]
+
+
+def _signature(node: fx.Node) -> Any:
+    val = node.meta.get("val")
+    if isinstance(val, torch.Tensor) and val.layout == torch.strided:
+        return val.dtype, val.device, shape_of(val), tuple(map(as_size, val.stride()))
+    return as_size(val) if is_sym_node(node) else None
+
+
+class Blocks:
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        # The results of forward that backward's blocks read as they are.
+        self.kept: OrderedSet[fx.Node] = OrderedSet()
+        self.all = [*self._forward_blocks(), *self._backward_blocks()]
+
+        outside = self.kept | program.returned
+        for block in self.all:
+            inside = OrderedSet(block.steps)
+            outside.update(
+                value
+                for step in block.steps
+                for value in program.sources[step]
+                if program.step_of.get(value) not in inside
+            )
+        kinds: dict[Any, tuple[Block, Collection[fx.Node]]] = {}
+        for block in self.all:
+            own = (step for step in block.steps if step not in block.borrowed)
+            results = (value for step in own for value in program.results[step])
+            block.escaping.update(value for value in results if value in outside)
+            key, nodes = self._describe(block)
+            block.kind, first_nodes = kinds.setdefault(key, (block, nodes))
+            block.counterpart = dict(zip(first_nodes, nodes))
+
+    def _forward_blocks(self) -> list[Block]:
+        program, steps = self.program, self.program.forward
+        spans = _spans(program, steps)
+        places = _valleys(program, steps, spans, [True] * len(steps))
+
+        def is_worth_keeping(value: fx.Node) -> bool:
+            span = spans.get(value, range(0))
+            sources = program.sources[program.step_of[value]]
+            widest = max((program.nbytes(v) for v in sources if v in spans), default=0)
+            return (
+                bisect.bisect_left(places, span.start)
+                < bisect.bisect_left(places, span.stop)
+            ) or 0 < _STATISTIC * program.nbytes(value) <= widest
+
+        for step in steps:
+            self.kept.update(
+                value
+                for value in program.results[step]
+                if step in program.impure
+                or (
+                    is_saveable(value)
+                    and not is_checkpointed(value)
+                    and is_worth_keeping(value)
+                )
+            )
+        blocks = []
+        for part in _cut(steps, places):
+            order = program.on_demand(
+                part, lambda v: program.step_of[v] in program.ambient
+            )
+            blocks.append(Block(True, order, OrderedSet(order) & program.ambient))
+        return blocks
+
+    def _backward_blocks(self) -> list[Block]:
+        program = self.program
+        own = OrderedSet(program.backward)
+
+        def is_pending(value: fx.Node) -> bool:
+            return value not in self.kept and program.step_of[value] not in own
+
+        steps = program.on_demand(own, is_pending)
+        spans = _spans(program, steps)
+        # A cut makes the next block recompute what it shares with this one.
+        dear: dict[fx.Node, int] = {}
+        for step in steps:
+            if step not in own and (
+                is_costly(step) or any(v in dear for v in program.sources[step])
+            ):
+                results = program.results[step]
+                dear.update((v, 1) for v in results if v in spans and is_pending(v))
+        shared = _totals(spans, dear, len(steps))
+        allowed = [step in own and not count for step, count in zip(steps, shared)]
+
+        blocks = []
+        for part in _cut(steps, _valleys(program, steps, spans, allowed)):
+            if order := program.on_demand(filter(own.__contains__, part), is_pending):
+                blocks.append(Block(False, order, OrderedSet(order) - own))
+        return blocks
+
+    def _describe(self, block: Block) -> tuple[Any, Collection[fx.Node]]:
+        """A key that is equal for blocks that do the same, and the nodes in its order."""
+        program, inside = self.program, OrderedSet(block.steps)
+        index: dict[fx.Node, int] = {}
+        key: list[Any] = [block.in_forward]
+
+        def visit(node: fx.Node) -> str:
+            if node not in index:
+                what = None
+                if node.op == "call_function" and not is_sym_node(node):
+                    if node in program.free or node in inside:
+                        arguments = fx.map_arg((node.args, node.kwargs), visit)
+                        what = node.target, repr(arguments), node in program.impure
+                index[node] = len(index)
+                roles = (
+                    node in block.escaping,
+                    node in block.borrowed,
+                    node in self.kept,
+                )
+                key.append((what, _signature(node), roles))
+            return f"%{index[node]}"
+
+        for step in block.steps:
+            for value in program.results[step]:
+                visit(value)
+                key.append(value.args[1] if value is not step else None)
+        return tuple(key), index.keys()

@@ -1,0 +1,77 @@
+"""Says which regions of a plan run in tiles, and why a wide tensor does not."""
+
+from __future__ import annotations
+
+import operator
+from collections import Counter
+from typing import TYPE_CHECKING
+
+from torch._functorch._activation_checkpointing.graph.axis_rules import splits_of
+from torch._functorch._activation_checkpointing.graph.recompute_rules import is_pure
+from torch._functorch._activation_checkpointing.graph.values import (
+    describe,
+    is_view,
+    LOOP,
+    source_line,
+    storage_bytes,
+)
+from torch._functorch._activation_checkpointing.peak.liveness import LivenessModel
+
+
+if TYPE_CHECKING:
+    from torch import fx
+    from torch._functorch._activation_checkpointing.graph.buffers import (
+        Buffer,
+        BufferGraph,
+    )
+    from torch._functorch._activation_checkpointing.plan import Plan, Problem
+
+
+# A tensor is wide if it is this share of the peak.
+_WIDE = 0.25
+
+
+def tiled_regions(problem: Problem) -> tuple[str, ...]:
+    """One line for the loops of each phase, count of tiles and line of source."""
+    found: Counter[tuple[str, int, str]] = Counter()
+    for node in problem.joint_graph.nodes:
+        if loop := node.meta.get(LOOP):
+            phase = "forward" if problem.node_info.is_required_fw(node) else "backward"
+            # The widest op of forward's is what a user will know it by.
+            named = [op for op in loop.ops if source_line(op)] or loop.ops
+            found[phase, loop.count, source_line(max(named, key=storage_bytes))] += 1
+    return tuple(
+        f"{count} tiles in {phase}"
+        + (f", {times} times," if times > 1 else "")
+        + (f" at {line}" if line else "")
+        for (phase, count, line), times in found.items()
+    )
+
+
+def _obstacle(graph: BufferGraph, buffer: Buffer) -> str | None:
+    if buffer.held_from_forward:
+        return "the function returns it"
+    nodes: list[fx.Node] = [graph.ops[i].node for i in (buffer.writer, *buffer.readers)]
+    for node in nodes:
+        if LOOP in node.meta or is_view(node) or node.target is operator.getitem:
+            continue
+        if not is_pure(node):
+            return f"{node.target} must run once, on all of it"
+        if not splits_of(node):
+            return f"{node.target} has no rule for tiles"
+    return None
+
+
+def untiled_tensors(problem: Problem, plan: Plan) -> tuple[tuple[int, str], ...]:
+    """The wide tensors that stand in the way of a lower peak, with the reason."""
+    graph = problem.buffers
+    model = LivenessModel(graph, [0] * len(graph.ops), graph.buffers_of(plan.saved))
+    peak = model.peak()
+    # With room to spare, a tensor may be whole only because that is faster.
+    otherwise = "it is needed whole, or along several axes" if plan.is_lowest else None
+    return tuple(
+        (buffer.nbytes, f"{describe(buffer.node)} ({why})")
+        for buffer in map(graph.buffers.__getitem__, model.live_at(peak.step))
+        if buffer.nbytes >= _WIDE * peak.nbytes and not buffer.held_from_backward
+        if (why := _obstacle(graph, buffer) or otherwise)
+    )

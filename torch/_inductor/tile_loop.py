@@ -1,0 +1,97 @@
+"""Lowers ``tile_loop``: its body is compiled once, and a Python loop calls it."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any, TYPE_CHECKING
+
+import torch
+from torch._higher_order_ops.tile_loop import Port, tile_loop
+from torch._inductor import ir
+from torch._inductor.lowering import register_lowering
+from torch._inductor.utils import convert_shape_to_inductor
+from torch._inductor.virtualized import V
+
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from torch._inductor.codegen.wrapper import PythonWrapperCodegen
+
+
+# From 2.13, FakeTensorUpdater warns of any op with a subgraph that it does not list. It
+# then keeps the subgraph's inputs as they are, which is right for a body.
+warnings.filterwarnings("ignore", ".* subgraph args to function tile_loop!")
+
+
+class TileLoop(ir.InvokeSubgraph):
+    """Takes its operands in any layout: the loop gives each tile the body's."""
+
+    def __init__(
+        self,
+        body: ir.Subgraph,
+        length: ir.IRNode,
+        settings: Sequence[Any],
+        operands: Sequence[ir.IRNode],
+        device: torch.device,
+    ) -> None:
+        super().__init__(body, [length, *operands], ir.MultiOutputLayout(device=device))
+        self.settings = settings
+
+    def codegen(self, wrapper: PythonWrapperCodegen) -> None:
+        body: Any = self.subgraph
+        inputs: Any = self.inputs
+        length, *operands = (operand.codegen_reference() for operand in inputs)
+        wrapper.codegen_subgraph_common(body)
+        wrapper.pop_codegened_graph()
+        wrapper.add_import_once(
+            "from torch._higher_order_ops.tile_loop import run_tiles"
+        )
+        settings = ", ".join(map(repr, self.settings))
+        wrapper.writeline(
+            f"{self.get_name()} = run_tiles({body.graph.name}, {length}, {settings}, "
+            f"[{', '.join(operands)}])"
+        )
+
+
+def _lower_body(body: ir.Subgraph) -> None:
+    inputs = body.graph_module.graph.find_nodes(op="placeholder")
+    examples = [node.meta["val"] for node in inputs]
+    body.graph = V.graph.make_subgraph(body.graph_module, examples, body.name)
+    # Those are positions among the inputs of the graph around it.
+    body.graph.bw_donated_idxs = None
+    with V.set_graph_handler(body.graph):
+        body.graph.run(*examples)
+
+
+def _layout(result: torch.Tensor, port: Port) -> ir.FixedLayout:
+    size = convert_shape_to_inductor(result.shape)
+    stride = ir.FlexibleLayout.fill_ordered(size, port.order[::-1])
+    return ir.FixedLayout(result.device, result.dtype, size, stride)
+
+
+@register_lowering(tile_loop, type_promotion_kind=None)
+def _lower_tile_loop(
+    body: ir.Subgraph,
+    length: Any,
+    size: int,
+    takes_mask: bool,
+    reads: Sequence[Any],
+    writes: Sequence[Any],
+    operands: Sequence[Any],
+) -> list[Any]:
+    if body.graph is None:
+        _lower_body(body)
+    results = V.graph.current_node.meta["val"]
+    loop = TileLoop(
+        body,
+        TileLoop.realize_input(length),
+        (size, takes_mask, reads, writes),
+        [TileLoop.realize_input(operand) for operand in operands],
+        results[0].device,
+    )
+    loop.outputs = [
+        ir.MultiOutput(_layout(result, Port(*port)), loop, [(list, index)])
+        for index, (result, port) in enumerate(zip(results, writes))
+    ]
+    return [ir.TensorBox.create(output) for output in loop.outputs]
