@@ -90,6 +90,19 @@ class TestHarness(TestCase):
             output, r"\| 1 \| \d+ \| [\d.]+ s( \| [\d.]+ s \([\d.]+x\)){2}"
         )
 
+    @needs("transformers")
+    def test_expert_sets_a_limit_that_peak_aware_keeps(self):
+        flags = "-d cpu -t 1 --backend aot_eager --only llama --size real --layers 1 "
+        flags += "--batch-size 2 --accuracy --solvers --baselines checkpoint "
+        flags += "--peak-limits-of expert"
+        self.assertEqual(self.main(*flags.split(), "--output", self.csv)[0], 0)
+        hand, expert, ours = common.read_rows(self.csv)
+        self.assertLess(2 * int(expert["peak_bytes"]), int(hand["peak_bytes"]))
+        self.assertEqual(ours["peak_limit"], expert["peak_bytes"])
+        self.assertLessEqual(int(ours["peak_bytes"]), 1.03 * int(ours["peak_limit"]))
+        shares = [float(row["recomputed_share"]) for row in (ours, expert)]
+        self.assertLessEqual(*shares)
+
     def test_columns_start_as_in_the_other_benchmarks(self):
         self.assertEqual(
             ",".join(common.COLUMNS[:9]),

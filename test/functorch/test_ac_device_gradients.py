@@ -33,7 +33,10 @@ class TestGradients(BudgetTestCase):
     def check(self, model, x, backend, targets=TARGETS):
         expected = run_step(model, [x], backend=backend)
         for budget, solver in targets:
-            step = run_step(model, [x], budget, solver, backend)
+            # Sums across tiles round differently, and have tests of their own.
+            step = run_step(
+                model, [x], budget, solver, backend, activation_memory_tiling=False
+            )
             self.assertGreater(step.plans[0].summary.recomputed_flops, 0)
             self.assertSameStep(step, expected)
 

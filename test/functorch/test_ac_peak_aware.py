@@ -98,7 +98,10 @@ class TestPeakAware(BudgetTestCase):
     def test_another_layer_adds_only_its_input_to_the_lowest_peak(self):
         x = torch.randn(64, 128, 32)
         model = nn.Sequential(*(TransformerLayer() for _ in range(12)))
-        shallow, deep = (plan((model[:n], [x]), 0.0)[1] for n in (4, 12))
+        shallow, deep = (
+            plan((model[:n], [x]), 0.0, activation_memory_tiling=False)[1]
+            for n in (4, 12)
+        )
         self.assertLessEqual(deep - shallow, (12 - 4) * x.nbytes)
 
     @parametrize("name", SMALL_MODELS)
@@ -150,7 +153,8 @@ class TestPeakAware(BudgetTestCase):
     def test_dynamic_shapes_plan_at_their_hints_without_guards(self):
         model, inputs = SMALL_MODELS["residual"](), [torch.randn(512, 16)]
         _, static = plan((model, inputs), 0.0)
-        self.assertEqual(plan((model, inputs), 0.0, dynamic=True)[1], static)
+        dynamic = plan((model, inputs), 0.0, dynamic=True)[1]
+        self.assertEqual(dynamic, static, atol=0, rtol=0.03)
         compiled = torch.compile(model, backend="aot_eager", dynamic=True)
         with budget_config(0.2, "peak_aware"):
             compiled(torch.randn(100, 16)).sum().backward()

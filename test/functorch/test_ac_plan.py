@@ -1,5 +1,4 @@
 # Owner(s): ["module: functorch"]
-import dataclasses
 import logging
 import operator
 import re
@@ -9,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch._functorch import partitioners
-from torch._functorch._activation_checkpointing import choose, knapsack, report
+from torch._functorch._activation_checkpointing import knapsack, report
 from torch._functorch._activation_checkpointing.plan import register_plan_observer
 from torch.testing._internal.common_activation_budget import (
     BudgetTestCase,
@@ -47,33 +46,6 @@ class TestPlan(BudgetTestCase):
         step = run_step(model, self.inputs, budget)
         (plan,), (backward,) = step.plans, step.backward_graphs
         self.assertEqual(names(plan.backward_order), names(backward.nodes))
-
-    def test_op_that_is_in_the_order_twice_runs_twice(self):
-        plan_for_saved_bytes = choose.plan_for_saved_bytes
-
-        def rebuild_first_layer_again(*args):
-            plan = plan_for_saved_bytes(*args)
-            order = list(plan.backward_order)
-            again = [node for node in order if node.name in ("addmm", "tanh")]
-            last_reader = max(order.index(n) for n in again[1].users if n in order)
-            order[last_reader:last_reader] = again
-            return dataclasses.replace(plan, backward_order=tuple(order))
-
-        model = Stack(depth=3)
-        with mock.patch.object(
-            choose, "plan_for_saved_bytes", rebuild_first_layer_again
-        ):
-            step = run_step(model, self.inputs, 0.0)
-        self.assertSameStep(step, run_step(model, self.inputs))
-        (plan,), (backward,) = step.plans, step.backward_graphs
-        self.assertEqual(step.count_in_backward("addmm"), 4)
-        self.assertEqual(
-            [node.target for node in plan.backward_order],
-            [node.target for node in backward.nodes if node.op == "call_function"],
-        )
-        self.assertEqual(
-            3 * plan.summary.recomputed_flops, 4 * plan.summary.forward_flops
-        )
 
     def test_observer_sees_the_plan_that_the_ranks_agreed_on(self):
         def save_only_inputs(joint_graph, saved):

@@ -136,22 +136,50 @@ blocks = st.tuples(
 )
 
 
+example_settings = settings(
+    max_examples=EXAMPLES_PER_SOLVER,
+    deadline=None,
+    database=None,
+    # An example takes seconds to compile, and is small as it is.
+    phases=[Phase.generate],
+    suppress_health_check=list(HealthCheck),
+)
+
+
 @instantiate_parametrized_tests
 class TestRandomModels(BudgetTestCase):
+    def test_tiles_give_the_same_step(self):
+        tiled = []
+
+        @seed(0)
+        @example_settings
+        @given(
+            blocks=st.lists(blocks, min_size=2, max_size=4),
+            budget=st.sampled_from([0.0, 0.1, 0.3]),
+            shape=st.sampled_from([(7, 211), (1, 509), (64, 32)]),
+            dynamic=sometimes,
+        )
+        def check(blocks, budget, shape, dynamic):
+            torch.manual_seed(0)
+            wide = nn.Linear(WIDTH, 96), nn.GELU(), nn.Linear(96, WIDTH)
+            model = Model(blocks, autocast=False, graph_break=False)
+            model.rest.insert(1, nn.Sequential(*wide))
+            inputs = [torch.randn(*shape, WIDTH, requires_grad=True)]
+            run = functools.partial(run_step, model, inputs, dynamic=dynamic)
+            step = run(budget, "peak_aware")
+            self.assertSameStep(step, run())
+            tiled.append(any(plan.tiles for plan in step.plans))
+
+        check()
+        self.assertGreater(sum(tiled), len(tiled) / 2)
+
     @parametrize("solver", SOLVERS)
     def test_any_budget_gives_the_same_step_within_its_bytes(self, solver):
         if solver == "ilp" and importlib.util.find_spec("scipy") is None:
             raise unittest.SkipTest("the ilp solver needs scipy")
 
         @seed(SOLVERS.index(solver))
-        @settings(
-            max_examples=EXAMPLES_PER_SOLVER,
-            deadline=None,
-            database=None,
-            # An example takes seconds to compile, and is small as it is.
-            phases=[Phase.generate],
-            suppress_health_check=list(HealthCheck),
-        )
+        @example_settings
         @given(
             blocks=st.lists(blocks, min_size=2, max_size=3),
             budget=st.sampled_from([0.3, 0.0, 0.05, 0.15, 0.5, 0.7, 0.9]),

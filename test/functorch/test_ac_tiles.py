@@ -47,6 +47,7 @@ LOSSES = {
     "soft_cap": lambda z, y: cross_entropy(3 * (z / 3).tanh(), y),
     "z_loss": lambda z, y: cross_entropy(z, y) + z.logsumexp(-1).square().mean() / 8,
     "log_probs": lambda z, y: z.log_softmax(-1).gather(-1, y.abs()[..., None]).sum(1),
+    "row_maxima": lambda z, y: z.amax(-1).sum() + z.norm(float("inf"), -1).sum(),
     "mean_of_all": lambda z, y: z.sigmoid().square().mean(),
 }
 
@@ -161,6 +162,10 @@ class TestTiledLosses(TilesTestCase):
     @parametrize("loss", [kl_divergence, F.mse_loss], name_fn=lambda f: f.__name__)
     def test_distillation(self, loss):
         self.assertTiled(Distilled(loss), batch(4, 128))
+
+    def test_maximum_of_all_is_found_again_in_backward(self):
+        model = LanguageModel(lambda z, y: cross_entropy(z / z.max(), y))
+        self.assertTiled(model, batch(3, 203), share=1)
 
     def test_tied_head(self):
         model = LanguageModel()

@@ -15,7 +15,7 @@ LAYERS = [
     ("compat", "knapsack", "profiler", "settings", "peak_limit", "summary"),
     ("graph",),
     ("plan",),
-    ("budget", "peak", "emit"),
+    ("budget", "peak", "tiles", "emit"),
     ("report",),
     ("choose",),
 ]

@@ -109,14 +109,14 @@ class TestCommands(TestCase):
         self.assertEqual(code, 1)
         self.assertIn("dp at 0.5: gradient error 5.0e-01 is above 0.01", out)
 
-    def test_demo_model_trains_and_has_layers_to_checkpoint(self):
+    def test_demo_model_trains_and_has_layers_and_a_head_for_the_expert(self):
         with mock.patch("torch_knapsack.sweep._arms") as arms:
-            arms.return_value = [Arm(), Arm(checkpoint=True)]
+            arms.return_value = [Arm(), Arm(checkpoint=True, sliced_loss=True)]
             code, _, err = self.main("demo --seq-len 64 --output demo.csv")
         self.assertEqual(code, 0, err)
         eager, hand = self.rows("demo.csv")
         self.assertLess(int(hand["peak_bytes"]), int(eager["peak_bytes"]) / 2)
-        self.assertEqual(float(hand["gradient_error"]), 0)
+        self.assertLess(float(hand["gradient_error"]), 1e-5)
 
     @parametrize(
         "arguments, message",
@@ -134,6 +134,12 @@ class TestCommands(TestCase):
                 ("frozen", "mine:frozen", "no parameter that requires grad"),
                 ("inputs", "mine:wrong_shape", "shapes cannot be multiplied"),
                 ("layer", "mine:make_step --layer-class B", "no B; it has Block,"),
+                ("head_alone", "mine:make_step --head out", "needs --layer-class"),
+                (
+                    "head",
+                    "mine:make_step --layer-class Block --head x",
+                    "no linear layer at x",
+                ),
                 ("fit", "mine:make_step --fit much", "--fit: "),
                 ("output", "mine:make_step --output a/b.csv", "no folder a"),
                 ("plot", "mine:make_step --plot a.txt", "must end in .png"),

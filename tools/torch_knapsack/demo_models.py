@@ -5,14 +5,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import nn, Tensor
-from torch.utils._activation_benchmark.arms import InvalidStep, Step
+from torch.utils._activation_benchmark.arms import find_head, InvalidStep, Step
 
 
 _LAYERS = 8
 _WIDTH = 128
 _HEADS = 4
 _MLP_WIDTH = 344
-_VOCABULARY = 256
+_VOCABULARY = 8192
 _DROPOUT = 0.1
 
 
@@ -69,7 +69,9 @@ class Decoder(nn.Module):
 
 def decoder_step(batch_size: int, seq_len: int) -> Step:
     inputs = [torch.randint(_VOCABULARY, (batch_size, seq_len)) for _ in range(2)]
-    return Step(Decoder(seq_len), inputs, layer_classes=[DecoderLayer.__name__])
+    return Step(
+        Decoder(seq_len), inputs, layer_classes=[DecoderLayer.__name__], head="head"
+    )
 
 
 def hugging_face_step(model_id: str, batch_size: int, seq_len: int) -> Step:
@@ -110,7 +112,8 @@ def hugging_face_step(model_id: str, batch_size: int, seq_len: int) -> Step:
     def loss_fn(output: Any) -> Tensor:
         return F.cross_entropy(output.logits.flatten(0, 1), model.demo_targets)
 
-    return Step(model.train(), (), inputs, loss_fn, sorted(_layer_classes(model)))
+    classes = sorted(_layer_classes(model))
+    return Step(model.train(), (), inputs, loss_fn, classes, find_head(model))
 
 
 def _layer_classes(module: nn.Module) -> set[str]:

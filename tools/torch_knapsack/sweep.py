@@ -20,9 +20,10 @@ def run(
     title: str,
     checkpoint: bool,
     preload: Sequence[str] = (),
+    expert: bool = False,
 ) -> int:
     limit_bytes = None if args.fit is None else _parse_fit(args.fit)
-    arms = _arms(args, checkpoint, limit_bytes)
+    arms = _arms(args, checkpoint, limit_bytes, expert)
     title = f"{title}, on {args.backend}"
     print(f"Measuring {title}", file=sys.stderr, flush=True)
 
@@ -77,11 +78,13 @@ def _parse_fit(text: str) -> int:
 
 
 def _arms(
-    args: argparse.Namespace, checkpoint: bool, limit_bytes: int | None
+    args: argparse.Namespace, checkpoint: bool, limit_bytes: int | None, expert: bool
 ) -> list[Arm]:
     arms = [Arm(), Arm(args.backend)]
     if checkpoint:
         arms += [Arm(checkpoint=True), Arm(args.backend, checkpoint=True)]
+    if expert:
+        arms += [Arm(b, True, sliced_loss=True) for b in ("eager", args.backend)]
     for budget in sorted(args.budgets, reverse=True):
         arms += [Arm(args.backend, False, solver, budget) for solver in args.solvers]
     if limit_bytes is not None:

@@ -38,6 +38,12 @@ def add_commands(subparsers: Any) -> None:
         metavar="NAME",
         help="also measure checkpoint() around every module of these classes",
     )
+    add(
+        "--head",
+        metavar="PATH",
+        help="with --layer-class, also measure the expert: the cross entropy of this "
+        "linear layer, such as lm_head, in 16 checkpointed slices",
+    )
     _add_shared_options(sweep, "inductor", [0, 0.1, 0.3, 0.5], repeat=5, tolerance=1e-2)
     sweep.set_defaults(run=_sweep)
 
@@ -139,7 +145,7 @@ def _demo(args: argparse.Namespace) -> int:
         build = functools.partial(demo_models.hugging_face_step, args.model, *shape)
         title, preload = args.model, ["transformers.modeling_utils"]
     title += f", {shape[0]} x {shape[1]} tokens, training mode"
-    return sweep.run(args, build, title, checkpoint=True, preload=preload)
+    return sweep.run(args, build, title, checkpoint=True, preload=preload, expert=True)
 
 
 def _sweep(args: argparse.Namespace) -> int:
@@ -148,8 +154,13 @@ def _sweep(args: argparse.Namespace) -> int:
 
     if args.output is None:
         args.output = _unused_csv_name()
-    build = functools.partial(sweep_step.load_step, args.step, args.layer_class)
-    return sweep.run(args, build, args.step, checkpoint=bool(args.layer_class))
+    if args.head and not args.layer_class:
+        raise ToolError("--head needs --layer-class: the expert checkpoints each layer")
+    build = functools.partial(
+        sweep_step.load_step, args.step, args.layer_class, args.head
+    )
+    checkpoint, expert = bool(args.layer_class), bool(args.head)
+    return sweep.run(args, build, args.step, checkpoint, expert=expert)
 
 
 def _unused_csv_name() -> Path:

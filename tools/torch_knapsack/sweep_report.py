@@ -22,13 +22,15 @@ _LABELS = {
     "default": "compiled",
     "checkpoint": "checkpoint() per layer, eager",
     "compiled_checkpoint": "checkpoint() per layer, compiled",
+    "expert": "that and a sliced loss, eager",
+    "compiled_expert": "that and a sliced loss, compiled",
 }
 _LEGEND = """\
 saved: activations kept for backward. allowed: what the budget grants a knapsack
 solver; peak_aware budgets the peak instead. peak: most bytes live in the step, with
 gradients, without parameters. recomputed: share of forward FLOPs. skipped: the plan
 needed no solver. gradient error: against budget 1; for eager rows, against eager.
-What cannot be recomputed, such as a dropout mask, is saved at any budget."""
+A knapsack solver saves what it cannot recompute, such as a dropout mask, at any budget."""
 
 
 def _number(value: float | None, spec: str, unit: int = 1) -> str:

@@ -11,7 +11,7 @@ from torch import nn, Tensor
 from torch.utils._activation_benchmark.arms import InvalidStep, Step
 
 
-def load_step(spec: str, layer_classes: Sequence[str]) -> Step:
+def load_step(spec: str, layer_classes: Sequence[str], head: str | None = None) -> Step:
     make_step = _find_function(spec)
     try:
         made = make_step()
@@ -47,7 +47,13 @@ def load_step(spec: str, layer_classes: Sequence[str]) -> Step:
             raise InvalidStep(
                 f"--layer-class: the model has no {name}; it has {', '.join(present)}"
             )
-    return Step(model, args, kwargs, loss_fn, layer_classes)
+    linear = [path for path, m in model.named_modules() if isinstance(m, nn.Linear)]
+    if head is not None and head not in linear:
+        raise InvalidStep(
+            f"--head: the model has no linear layer at {head}; "
+            f"its last are {', '.join(linear[-3:]) or 'none'}"
+        )
+    return Step(model, args, kwargs, loss_fn, layer_classes, head)
 
 
 def _find_function(spec: str) -> Callable[[], Any]:

@@ -27,14 +27,16 @@ class Port(NamedTuple):
     kind: str
     # The dims from outermost in memory to innermost: the tile's for an operand, and
     # the whole tensor's for a result. Both are dense.
-    order: Sequence[int]
+    order: tuple[int, ...]
     # If tiled, this dim is (outer, axis, inner) flattened. One factor may be -1.
     dim: int = 0
     outer: int = 1
     inner: int = -1
 
 
-def empty_in_order(like: Tensor, shape: Sequence[Any], order: Sequence[int]) -> Tensor:
+def empty_in_order(
+    like: Tensor, shape: Sequence[Any], order: tuple[int, ...]
+) -> Tensor:
     return torch.empty_permuted(shape, order, dtype=like.dtype, device=like.device)
 
 
@@ -107,7 +109,7 @@ def run_tiles(
     for each result. With ``takes_mask``, the body's last argument says which of the
     tile's rows are real. Sums are kept in at least float32 and rounded once.
     """
-    in_ports = [port and Port(*port) for port in reads]
+    in_ports = [Port(*port) if port else None for port in reads]
     out_ports = [Port(*port) for port in writes]
     operands = [
         _conformed(operand, port) if port and port.kind == "same" else operand
@@ -173,7 +175,8 @@ class TileLoop(HigherOrderOperator):
         is_fake = any(isinstance(operand, FakeTensor) for operand in operands)
         if is_fake and get_proxy_mode() is None:
             # Only shapes are wanted, and a loop would guard on the length.
-            parts = (n.meta["val"] for n in body.graph.output_node().args[0])
+            results: Any = body.graph.output_node().args[0]
+            parts = (node.meta["val"] for node in results)
             like = next(x for x in operands if isinstance(x, FakeTensor))
             return [
                 _fake_total(like, part, Port(*port), length, size)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import warnings
 from typing import Any, TYPE_CHECKING
 
-import torch
 from torch._higher_order_ops.tile_loop import Port, tile_loop
 from torch._inductor import ir
 from torch._inductor.lowering import register_lowering
@@ -16,6 +15,7 @@ from torch._inductor.virtualized import V
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
+    import torch
     from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 
 

@@ -41,6 +41,7 @@ _CUDA_SIZES = {
     "vit": _Size(512),
     "resnet": _Size(1024),
     "unet": _Size(160),
+    "lora": _Size(8, layers=4),
 }
 _CPU_SIZE = _Size(2, layers=1)
 
@@ -92,11 +93,11 @@ def _build_step(name: str, device: str, size: _Size) -> arms.Step:
     # beside the other arms. They could run out of memory, or decide differently.
     torch._inductor.config.force_shape_pad = True
     torch.set_default_dtype(torch.bfloat16)
-    model, inputs, classes = models.build(
+    step = models.build_step(
         name, _scale(device), size.batch_size, device=device, layers=size.layers
     )
     torch.set_default_dtype(torch.float32)
-    return arms.Step(model, inputs, layer_classes=[c.__name__ for c in classes])
+    return step
 
 
 def _scale(device: str) -> str:

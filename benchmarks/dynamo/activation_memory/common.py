@@ -14,6 +14,7 @@ torch.utils.__path__.append(
 
 from torch.utils._activation_benchmark import (
     arms,
+    by_hand,
     isolation,
     measure,
     planning,
@@ -26,6 +27,7 @@ from torch.utils._activation_benchmark.results import cell, Row
 
 __all__ = [
     "arms",
+    "by_hand",
     "cell",
     "isolation",
     "measure",

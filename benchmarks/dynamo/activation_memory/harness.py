@@ -1,7 +1,7 @@
 """Run every arm on every model, and append one CSV row for each as it ends.
 
 Rows that the output file already holds are not run again, so the same command resumes
-a run. See also "run.py finetune --help" and "run.py report --help".
+a run. The other commands are check, finetune, longest, planning, report and step-time.
 """
 
 import argparse
@@ -24,6 +24,8 @@ import torch
 
 
 _BASELINES = ("eager", "default", "checkpoint", "compiled_checkpoint")
+# For language models only.
+_HEAD_BASELINES = ("expert", "compiled_expert", "auto_chunker")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -52,7 +54,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--per-layer", action="store_true", help="compile each layer on its own")
 
     add = parser.add_argument_group("arms").add_argument
-    add("--baselines", nargs="*", choices=_BASELINES, default=_BASELINES)
+    baselines = _BASELINES + _HEAD_BASELINES
+    add("--baselines", nargs="*", choices=baselines, default=_BASELINES)
     add("--solvers", nargs="*", help="default: dp and the patched solvers")
     add("--budgets", nargs="*", type=fraction, default=[0, 0.05, 0.1, 0.2, 0.3, 0.5])
     add("--peak-limits", nargs="+", default=[], help="such as 50000000 or 12GiB")
@@ -62,6 +65,13 @@ def _parser() -> argparse.ArgumentParser:
         type=fraction,
         default=[],
         help="limits as shares of the peak measured at budget 1",
+    )
+    add(
+        "--peak-limits-of",
+        nargs="+",
+        choices=baselines,
+        default=[],
+        help="the peaks that these baselines measure, as limits",
     )
     add("--stock-python", help="also run the solvers of this unpatched interpreter")
     add("--stock-solvers", nargs="+", help="default: all that it has")
@@ -94,10 +104,12 @@ def _fixed_arms(args: argparse.Namespace) -> list[arms.Arm]:
         for checkpoint in (False, True)
         for backend in ("eager", args.backend)
     ]
+    baselines += [arms.Arm(b, True, sliced_loss=True) for b in ("eager", args.backend)]
+    baselines.append(arms.Arm("inductor", auto_chunker=True))
     chosen = [
         arm
         for arm in baselines
-        if arm.name in args.baselines
+        if arm.name in (*args.baselines, *args.peak_limits_of)
         or (arm.name == "default" and args.peak_limit_shares)
     ]
 
@@ -109,7 +121,8 @@ def _fixed_arms(args: argparse.Namespace) -> list[arms.Arm]:
     for solver in solvers:
         chosen += [arms.Arm(args.backend, False, solver, b) for b in args.budgets]
 
-    if (args.peak_limits or args.peak_limit_shares) and not planning.is_patched():
+    limits = args.peak_limits or args.peak_limit_shares or args.peak_limits_of
+    if limits and not planning.is_patched():
         raise UsageError("peak limits need a patched PyTorch")
     return chosen + [
         arms.Arm(args.backend, solver="peak_aware", peak_limit=_limit_bytes(text))
@@ -127,13 +140,14 @@ def _limit_bytes(text: str) -> int:
 
 
 def _build_step(args: argparse.Namespace, name: str, device: str) -> arms.Step:
-    model, inputs, layer_classes = models.build(
+    step = models.build_step(
         name, args.size, args.batch_size, args.dropout, device, args.layers
     )
-    if args.bfloat16:
-        model.bfloat16()
-        inputs = tuple(t.bfloat16() if t.is_floating_point() else t for t in inputs)
-    return arms.Step(model, inputs, layer_classes=[c.__name__ for c in layer_classes])
+    if not args.bfloat16:
+        return step
+    step.model.bfloat16()
+    inputs = tuple(t.bfloat16() if t.is_floating_point() else t for t in step.args)
+    return step._replace(args=inputs)
 
 
 def _describe_model(args: argparse.Namespace, name: str, device: str) -> Row:
@@ -235,8 +249,11 @@ def _run_model(
             return None
         return results.read_result({**row, "step_ms": row["abs_latency"]})
 
+    limits_from = {
+        arm: args.backend for arm in fixed if arm.name in args.peak_limits_of
+    }
     for arm, result in measurer.run_all(
-        fixed, announce, args.peak_limit_shares, recall
+        fixed, announce, args.peak_limit_shares, recall, limits_from
     ):
         if recall(arm) is None:
             record(args.output, model, arm, result)
@@ -251,8 +268,20 @@ def _run_models(args: argparse.Namespace) -> list[arms.Result]:
     for device in devices:
         common.check_device(device)
     cases = [(name, device) for device in devices for name in _model_names(args)]
-    fixed = _fixed_arms(args)
-    total = len(cases) * (len(fixed) + len(args.peak_limit_shares))
+    all_fixed = _fixed_arms(args)
+    fixed = {
+        name: [
+            a
+            for a in all_fixed
+            if models.has_head(name) or a.name not in _HEAD_BASELINES
+        ]
+        for name, _ in cases
+    }
+    total = len(cases) * len(args.peak_limit_shares) + sum(
+        1 + (arm.name in args.peak_limits_of)
+        for name, _ in cases
+        for arm in fixed[name]
+    )
     uses_transformers = any(name != "unet" for name, _ in cases)
     settings = arms.Settings(
         timed_steps=args.repeat if args.performance else 0,
@@ -275,7 +304,7 @@ def _run_models(args: argparse.Namespace) -> list[arms.Result]:
         build = functools.partial(_build_step, args, name, device)
         with tempfile.TemporaryDirectory() as scratch:
             measurer = runner.Runner(build, settings, scratch)
-            measured += _run_model(args, model, measurer, fixed, progress)
+            measured += _run_model(args, model, measurer, fixed[name], progress)
     return measured
 
 
@@ -294,6 +323,7 @@ def main(argv: list[str]) -> int:
         args.solvers = args.stock_solvers
         args.budgets = args.stock_budgets or args.budgets
         args.baselines = args.peak_limits = args.peak_limit_shares = []
+        args.peak_limits_of = []
         args.stock_python = None
     elif args.stock_python is None:
         if args.stock_solvers or args.stock_budgets:

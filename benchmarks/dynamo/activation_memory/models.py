@@ -1,18 +1,22 @@
 """Models for the activation memory benchmark, with random weights and inputs.
 
-Each comes in a ``small`` size for two CPU cores and a ``full`` size for a GPU, and
-compiles as one graph.
+Each compiles as one graph, and comes in a ``full`` size for a GPU and two for a CPU:
+``real`` has a vocabulary of 64 times the width, as real models do, and ``small`` one of
+256 tokens, which hides the logits. Only ``llama_long``, ``moe`` and ``lora`` are always real.
 """
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
+
+from common import arms
 
 import torch
 import torch.nn.functional as F
 from torch import nn, Tensor
 
 
-SIZES = ("small", "full")
+SIZES = ("small", "real", "full")
+_REAL_VOCABULARY = 8192
 
 
 class Benchmark(NamedTuple):
@@ -28,6 +32,8 @@ class _Options(NamedTuple):
     batch_size: int
     dropout: float
     layers: int | None
+    small_vocabulary: int
+    length: int | None
 
 
 class _Loss(nn.Module):
@@ -49,7 +55,7 @@ def _text(
     names = ["input_ids"]
     if getattr(net.config, "is_encoder_decoder", False):
         names.append("decoder_input_ids")
-    shape = (options.batch_size, length)
+    shape = (options.batch_size, options.length or length)
     inputs = [torch.randint(net.config.vocab_size, shape) for _ in (*names, "labels")]
     return Benchmark(_Loss(net, *names), tuple(inputs), layer_classes)
 
@@ -71,7 +77,7 @@ def _llama(options: _Options) -> Benchmark:
         hidden_size=4096 if full else 128,
         intermediate_size=11008 if full else 344,
         num_attention_heads=32 if full else 4,
-        vocab_size=32000 if full else 256,
+        vocab_size=32000 if full else options.small_vocabulary,
         attention_dropout=options.dropout,
         use_cache=False,
     )
@@ -81,6 +87,76 @@ def _llama(options: _Options) -> Benchmark:
 
 def _llama32(options: _Options) -> Benchmark:
     return _llama(options._replace(layers=options.layers or 32))
+
+
+def _llama3_config(options: _Options) -> dict[str, Any]:
+    """The full size is Llama 3 8B."""
+    full = options.full
+    return {
+        "num_hidden_layers": options.layers or (32 if full else 8),
+        "hidden_size": 4096 if full else 128,
+        "intermediate_size": 14336 if full else 448,
+        "num_attention_heads": 32 if full else 4,
+        "num_key_value_heads": 8 if full else 2,
+        "vocab_size": 128256 if full else _REAL_VOCABULARY,
+        "use_cache": False,
+    }
+
+
+def _llama_long(options: _Options) -> Benchmark:
+    from transformers.models.llama import modeling_llama as hf
+
+    config = _llama3_config(options) | {"attention_dropout": options.dropout}
+    if not options.full:
+        config |= {"hidden_size": 64, "intermediate_size": 224, "vocab_size": 4096}
+        config |= {"num_hidden_layers": options.layers or 24}
+    net = hf.LlamaForCausalLM(hf.LlamaConfig(**config))
+    return _text(net, options, 16384 if options.full else 2048, hf.LlamaDecoderLayer)
+
+
+def _moe(options: _Options) -> Benchmark:
+    from transformers.models.mixtral import modeling_mixtral as hf
+
+    config = _llama3_config(options) | {"attention_dropout": options.dropout}
+    config["num_hidden_layers"] = options.layers or 4
+    net = hf.MixtralForCausalLM(hf.MixtralConfig(**config))
+    return _text(net, options, 2048 if options.full else 256, hf.MixtralDecoderLayer)
+
+
+class LoraLinear(nn.Module):
+    def __init__(self, base: nn.Linear, rank: int, dropout: float) -> None:
+        super().__init__()
+        self.base = base
+        self.adapter = nn.Sequential(
+            nn.Dropout(dropout),
+            nn.Linear(base.in_features, rank, bias=False),
+            nn.Linear(rank, base.out_features, bias=False),
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.base(x) + self.adapter(x)
+
+
+def _lora(options: _Options) -> Benchmark:
+    from transformers.models.llama import modeling_llama as hf
+
+    net = hf.LlamaForCausalLM(hf.LlamaConfig(**_llama3_config(options)))
+    net.requires_grad_(False)
+    rank, dropout = 16 if options.full else 4, options.dropout or 0.05
+    for parent in list(net.model.layers.modules()):
+        for name, child in list(parent.named_children()):
+            if isinstance(child, nn.Linear):
+                setattr(parent, name, LoraLinear(child, rank, dropout))
+    return _text(net, options, 2048 if options.full else 256, hf.LlamaDecoderLayer)
+
+
+def attention_without_masks() -> str:
+    """An implementation that is only ever causal, as flash attention is: it gets no mask."""
+    from transformers import AttentionInterface
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+    AttentionInterface.register("causal", sdpa_attention_forward)
+    return "causal"
 
 
 def _gpt2(options: _Options) -> Benchmark:
@@ -93,7 +169,7 @@ def _gpt2(options: _Options) -> Benchmark:
         n_embd=768 if full else 128,
         n_head=12 if full else 4,
         n_positions=length,
-        vocab_size=50257 if full else 256,
+        vocab_size=50257 if full else options.small_vocabulary,
         bos_token_id=0,
         eos_token_id=0,
         attn_pdrop=options.dropout,
@@ -124,7 +200,7 @@ def _bert(options: _Options) -> Benchmark:
     config = hf.BertConfig(
         **_encoder_config(options),
         max_position_embeddings=length,
-        vocab_size=30522 if options.full else 256,
+        vocab_size=30522 if options.full else options.small_vocabulary,
         use_cache=False,
     )
     return _text(hf.BertForMaskedLM(config), options, length, hf.BertLayer)
@@ -140,7 +216,7 @@ def _t5(options: _Options) -> Benchmark:
         d_kv=64 if full else 32,
         d_ff=3072 if full else 512,
         num_heads=12 if full else 4,
-        vocab_size=32128 if full else 256,
+        vocab_size=32128 if full else options.small_vocabulary,
         dropout_rate=options.dropout,
         use_cache=False,
     )
@@ -232,11 +308,14 @@ MODELS: dict[str, tuple[Callable[[_Options], Benchmark], int]] = {
     "llama32": (_llama32, 1),
     "t5": (_t5, 16),
     "unet": (_unet, 16),
+    "llama_long": (_llama_long, 1),
+    "moe": (_moe, 4),
+    "lora": (_lora, 4),
 }
 
 
 def default_batch_size(name: str, size: str) -> int:
-    return MODELS[name][1] if size == "full" else 8
+    return MODELS[name][1] if size == "full" or name == "llama_long" else 8
 
 
 def build(
@@ -246,11 +325,12 @@ def build(
     dropout: float = 0.0,
     device: str | torch.device = "cpu",
     layers: int | None = None,
+    length: int | None = None,
 ) -> Benchmark:
     """Build a model in training mode, with the same weights and inputs every time.
 
     ``layers`` counts per stack in T5, per stage in ResNet, and levels in the U-Net.
-    ResNet has no dropout.
+    ResNet has no dropout. ``length`` is a text's, in tokens.
     """
     if name not in MODELS:
         raise ValueError(f"unknown model {name!r}; choose from {', '.join(MODELS)}")
@@ -259,7 +339,20 @@ def build(
     builder, _ = MODELS[name]
     batch_size = batch_size or default_batch_size(name, size)
     torch.manual_seed(0)
+    vocabulary = 256 if size == "small" else _REAL_VOCABULARY
+    options = _Options(size == "full", batch_size, dropout, layers, vocabulary, length)
     with torch.device(device):
-        benchmark = builder(_Options(size == "full", batch_size, dropout, layers))
+        benchmark = builder(options)
     benchmark.model.train()
     return benchmark
+
+
+def build_step(*args: Any, **kwargs: Any) -> arms.Step:
+    """The training step of what ``build`` returns."""
+    model, inputs, classes = build(*args, **kwargs)
+    names = [layer_class.__name__ for layer_class in classes]
+    return arms.Step(model, inputs, layer_classes=names, head=arms.find_head(model))
+
+
+def has_head(name: str) -> bool:
+    return name not in ("vit", "resnet", "unet")

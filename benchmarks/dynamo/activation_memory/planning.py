@@ -41,23 +41,25 @@ def _load_stock(path: Path) -> ModuleType:
     return module
 
 
-def _with_joint_graph(layers: int, partition: Callable[..., None]) -> None:
+def on_joint_graph(forward: Callable[[], Any], partition: Callable[..., Any]) -> None:
+    """Trace ``forward`` and call ``partition`` as AOTAutograd would. Nothing is run."""
+
     def stop_after(*args: Any, **kwargs: Any) -> Any:
         partition(*args, **kwargs)
         raise _Traced
 
     torch._dynamo.reset()
     backend = aot_autograd(fw_compiler=None, partition_fn=stop_after)
-    with FakeTensorMode(allow_non_fake_inputs=True):
-        model, inputs, _ = models.build("llama", "full", layers=layers)
-        try:
-            torch.compile(model, backend=backend, fullgraph=True)(*inputs)
-        except torch._dynamo.exc.BackendCompilerFailed as error:
-            if not isinstance(error.inner_exception, _Traced):
-                raise
+    try:
+        torch.compile(forward, backend=backend, fullgraph=True, dynamic=False)()
+    except torch._dynamo.exc.BackendCompilerFailed as error:
+        if not isinstance(error.inner_exception, _Traced):
+            raise
 
 
-def _measure(layers: int, budget: float, stock: ModuleType) -> list[str]:
+def _measure(
+    layers: int, batch_size: int, budget: float, stock: ModuleType
+) -> list[str]:
     row = [str(layers)]
 
     def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> None:
@@ -79,7 +81,9 @@ def _measure(layers: int, budget: float, stock: ModuleType) -> list[str]:
             ours = seconds(partitioners, solver)
             row.append(f"{ours:.1f} s ({ours / baseline:.2f}x)")
 
-    _with_joint_graph(layers, partition)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        step = models.build_step("llama", "full", batch_size, layers=layers)
+        on_joint_graph(step.loss, partition)
     return row
 
 
@@ -87,6 +91,7 @@ def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="run.py planning", description=__doc__)
     add = parser.add_argument
     add("--layers", nargs="+", type=common.positive_int, default=[12, 32, 120])
+    add("--batch-size", type=common.positive_int, default=1)
     add("--budget", type=common.fraction, default=0.3)
     add(
         "--stock-partitioners",
@@ -100,7 +105,7 @@ def main(argv: list[str]) -> int:
     rows = []
     for layers in args.layers:
         print(f"tracing {layers} layers", file=sys.stderr, flush=True)
-        rows.append(_measure(layers, args.budget, stock))
+        rows.append(_measure(layers, args.batch_size, args.budget, stock))
     header = ["layers", "nodes", "stock `dp`", "exact knapsack", "`peak_aware`"]
     print(common.markdown_table(header, rows))
     return 0

@@ -93,7 +93,7 @@ def _models(rows: Sequence[Row], backend: str) -> list[_Model]:
     for (name, device, batch_size, variant), model_runs in runs.items():
         if names.count(name) > 1:
             name = f"{name} ({device}, batch {batch_size}, {variant})"
-        if any(run.arm not in ("eager", "checkpoint") for run in model_runs):
+        if any(run.arm not in ("eager", "checkpoint", "expert") for run in model_runs):
             models.append(_Model(name, model_runs))
     return models
 
@@ -138,17 +138,26 @@ def _monotonic(models: Sequence[_Model], backend: str) -> str:
 
 
 def _against_checkpoint(models: Sequence[_Model], backend: str) -> str:
+    arm = _CHECKPOINT_ARMS[backend]
+    return _against_hand(models, arm, "`checkpoint`", "`checkpoint` on each layer")
+
+
+def _against_expert(models: Sequence[_Model], backend: str) -> str:
+    return _against_hand(models, "expert", "expert", "the expert")
+
+
+def _against_hand(models: Sequence[_Model], arm: str, label: str, title: str) -> str:
     rows = []
     for model in models:
-        hand, lowest = model.at(_CHECKPOINT_ARMS[backend]), model.lowest()
+        hand, lowest = model.at(arm), model.lowest()
         if hand and lowest:
             rows.append([model.name, str(hand)])
             for run in (lowest, model.lowest(hand.recompute)):
                 ratio = f"{run.peak / hand.peak:.2f}" if run else ""
                 rows[-1] += [str(run or "none"), ratio]
-    header = ["model", "`checkpoint`", "`peak_aware`, lowest", "ratio"]
+    header = ["model", label, "`peak_aware`, lowest", "ratio"]
     header += ["lowest at no more recompute", "ratio"]
-    return _section("Lowest peak against `checkpoint` on each layer", header, rows)
+    return _section(f"Lowest peak against {title}", header, rows)
 
 
 def _limits(models: Sequence[_Model], backend: str) -> str:
@@ -221,6 +230,7 @@ _SECTIONS: list[Callable[[Sequence[_Model], str], str]] = [
     _all_runs,
     _monotonic,
     _against_checkpoint,
+    _against_expert,
     _limits,
     _against_stock,
     _knapsack,
@@ -249,7 +259,7 @@ def _save_plot(rows: Sequence[Row], args: argparse.Namespace) -> None:
         if name not in models:
             raise UsageError(f"no {backend} rows for {name}; found {', '.join(models)}")
         series = {solver: models[name].curve(solver) for solver in args.plot_solvers}
-        for arm in ("default", _CHECKPOINT_ARMS[backend]):
+        for arm in ("default", _CHECKPOINT_ARMS[backend], "expert"):
             series[arm] = models[name].by_budget(arm)
         points = {
             arm: [plot.Point(100 * r.recompute, r.peak, r.budget) for r in runs]

@@ -3,8 +3,10 @@
     python run.py --training --accuracy --backend aot_eager --only llama
     python run.py check --device cuda
     python run.py finetune
+    python run.py longest --memory 80GB
     python run.py planning --stock-partitioners unpatched/partitioners.py
     python run.py report activation_memory.csv --plot peak.png
+    python run.py step-time --only llama
 
 Each command has its own --help.
 """
@@ -14,8 +16,10 @@ import sys
 import check
 import finetune
 import harness
+import longest
 import planning
 import report
+import step_time
 from common import UsageError
 
 
@@ -23,8 +27,10 @@ def main(argv: list[str]) -> int:
     commands = {
         "check": check.main,
         "finetune": finetune.main,
+        "longest": longest.main,
         "planning": planning.main,
         "report": report.main,
+        "step-time": step_time.main,
     }
     try:
         if argv and argv[0] in commands:

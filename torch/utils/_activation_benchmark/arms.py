@@ -17,6 +17,8 @@ class Step(NamedTuple):
     loss_fn: Callable[[Any], Tensor] | None = None
     # Class names of the modules that hand checkpointing wraps.
     layer_classes: Sequence[str] = ()
+    # The path of the linear layer whose logits go to a cross entropy, if there is one.
+    head: str | None = None
 
     def loss(self) -> Tensor:
         output = self.model(*self.args, **self.kwargs)
@@ -38,6 +40,13 @@ class Step(NamedTuple):
         return [m for m in modules if type(m).__name__ in self.layer_classes]
 
 
+def find_head(model: nn.Module) -> str | None:
+    """The path of a Hugging Face language model's head, wherever ``model`` holds one."""
+    getters: Any = (getattr(m, "get_output_embeddings", None) for m in model.modules())
+    head = next((get() for get in getters if get), None)
+    return next((path for path, m in model.named_modules() if m is head), None)
+
+
 @dataclass(frozen=True)
 class Arm:
     """One way to run a step. The backend ``"eager"`` means no ``torch.compile``."""
@@ -47,11 +56,18 @@ class Arm:
     solver: str | None = None
     budget: float = 1.0
     peak_limit: int | None = None
+    # With ``checkpoint``, this is the expert: the loss is taken in checkpointed slices.
+    sliced_loss: bool = False
+    auto_chunker: bool = False
 
     @property
     def name(self) -> str:
         if self.solver is not None:
             return self.solver
+        if self.auto_chunker:
+            return "auto_chunker"
+        if self.sliced_loss:
+            return "expert" if self.backend == "eager" else "compiled_expert"
         if self.backend == "eager":
             return "checkpoint" if self.checkpoint else "eager"
         return "compiled_checkpoint" if self.checkpoint else "default"

@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 from unittest import mock
 
+import torch._dynamo.config
 import torch._functorch.config
+import torch._inductor.config
 from torch._functorch import partitioners
 from torch.utils._activation_benchmark.arms import Arm
 
@@ -66,5 +68,14 @@ def _timing_solvers(planning: Planning) -> contextlib.AbstractContextManager[obj
 def configured(arm: Arm) -> Iterator[Planning]:
     planning = Planning([], [])
     recording = _observing_plans if is_patched() else _timing_solvers
-    with torch._functorch.config.patch(arm.config()), recording(planning):
+    chunking = {"auto_chunker.enable": True} if arm.auto_chunker else {}
+    with (
+        torch._functorch.config.patch(arm.config()),
+        torch._inductor.config.patch(chunking),
+        # Or a layer that sets a context variable would silently run in eager mode.
+        torch._dynamo.config.patch(
+            skip_fwd_side_effects_in_bwd_under_checkpoint=arm.checkpoint
+        ),
+        recording(planning),
+    ):
         yield planning

@@ -43,6 +43,16 @@ _STYLES: dict[str, dict[str, Any]] = {
         "markersize": 13,
         "label": "checkpoint() on each layer, compiled",
     },
+    "expert": {
+        "color": "#000000",
+        "marker": "D",
+        "label": "the same, and the loss in 16 slices",
+    },
+    "compiled_expert": {
+        "color": "#CC79A7",
+        "marker": "D",
+        "label": "the same, and the loss in 16 slices, compiled",
+    },
 }
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from torch.utils._activation_benchmark.arms import (
@@ -52,12 +52,14 @@ class Runner:
         announce: Callable[[Arm], object],
         peak_limit_shares: Sequence[float] = (),
         recall: Callable[[Arm], Result | None] = lambda arm: None,
+        limits_from: Mapping[Arm, str] | None = None,
     ) -> Iterator[tuple[Arm, Result]]:
         """
         Yield each arm with its result as it ends, or with what ``recall`` has for it.
 
         Last come ``peak_aware`` arms whose limits are ``peak_limit_shares`` of the
-        peak that the default arm measured.
+        peak that the default arm measured, or the peak of an arm in ``limits_from``,
+        which gives their backend.
         """
         pending = list(arms)
         while pending:
@@ -69,6 +71,10 @@ class Runner:
                     Arm(arm.backend, solver="peak_aware", peak_limit=int(share * peak))
                     for share in peak_limit_shares
                 ]
+            if limits_from and arm in limits_from and (peak := result.peak_bytes):
+                pending.append(
+                    Arm(limits_from[arm], solver="peak_aware", peak_limit=peak)
+                )
 
     @contextlib.contextmanager
     def compiling_ahead(self, arm: Arm) -> Iterator[Job[Result]]:

@@ -1,7 +1,6 @@
 """Takes the figures of one arm, in the process that runs it."""
 
 import contextlib
-import functools
 import statistics
 import time
 from collections.abc import Callable
@@ -11,6 +10,7 @@ from typing import Any
 import torch
 import torch._functorch.config
 from torch import Tensor
+from torch.utils._activation_benchmark import by_hand
 from torch.utils._activation_benchmark.arms import (
     Arm,
     InvalidStep,
@@ -27,7 +27,6 @@ from torch.utils._activation_benchmark.measure import (
     StepFlops,
 )
 from torch.utils._activation_benchmark.planning import configured, Planning
-from torch.utils.checkpoint import checkpoint
 
 
 class _Compiled(Exception):
@@ -95,10 +94,7 @@ def measure_arm(
         torch.get_device_module(device).synchronize(device)
         return time.perf_counter() - start
 
-    for layer in step.layers() if arm.checkpoint else ():
-        layer.forward = functools.partial(
-            checkpoint, layer.forward, use_reentrant=False
-        )
+    by_hand.apply(step, arm)
     forward = step.loss
     if arm.backend != "eager" and settings.per_layer:
         for layer in step.layers():

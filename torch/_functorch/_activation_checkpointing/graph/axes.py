@@ -60,8 +60,8 @@ def _reshaped(axis: Axis, length: Size, old: fx.Node, new: fx.Node) -> Axis | No
 
 def viewed(view: fx.Node) -> tuple[fx.Node, fx.Node, int]:
     """The op behind ``view``, the tensor that it views, and which of its results it is."""
-    op: Any
-    op, index = view.args if view.target is operator.getitem else (view, 0)
+    found: Any = view.args if view.target is operator.getitem else (view, 0)
+    op, index = found
     return op, op.args[0], index
 
 

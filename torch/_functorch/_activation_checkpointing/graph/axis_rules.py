@@ -46,9 +46,9 @@ class Split(NamedTuple):
 _RULES: dict[str, _Rule] = {}
 
 
-def _rule(*names: str) -> Callable[[_Rule], _Rule]:
+def _rule(names: str) -> Callable[[_Rule], _Rule]:
     def register(rule: _Rule) -> _Rule:
-        _RULES.update({n if "." in n else f"aten.{n}": rule for n in names})
+        _RULES.update({n if "." in n else f"aten.{n}": rule for n in names.split()})
         return rule
 
     return register
@@ -97,38 +97,13 @@ def _carried(node: fx.Node, dims: Iterable[int]) -> Iterator[Split]:
 
 
 @_rule(
-    *[
-        "_to_copy",
-        "alias",
-        "clone",
-        "copy",
-        "detach",
-        "elu_backward",
-        "empty_like",
-        "expand",
-        "fill",
-        "full_like",
-        "gelu",
-        "gelu_backward",
-        "hardsigmoid_backward",
-        "hardswish",
-        "hardswish_backward",
-        "hardtanh_backward",
-        "leaky_relu_backward",
-        "masked_fill",
-        "mish_backward",
-        "native_dropout_backward",
-        "ones_like",
-        "sigmoid_backward",
-        "silu_backward",
-        "softplus_backward",
-        "tanh_backward",
-        "threshold_backward",
-        "where",
-        "zeros_like",
-        "prims.convert_element_type",
-        "prims.fma",
-    ]
+    """
+    _to_copy alias clone copy detach elu_backward empty_like expand fill full_like gelu
+    gelu_backward hardsigmoid_backward hardswish hardswish_backward hardtanh_backward
+    leaky_relu_backward masked_fill mish_backward native_dropout_backward ones_like
+    sigmoid_backward silu_backward softplus_backward tanh_backward threshold_backward
+    where zeros_like prims.convert_element_type prims.fma
+    """
 )
 def _elementwise(node: fx.Node) -> Iterator[Split]:
     results = _results(node)
@@ -138,26 +113,21 @@ def _elementwise(node: fx.Node) -> Iterator[Split]:
 
 
 @_rule(
-    *[
-        "binary_cross_entropy_with_logits",
-        "huber_loss",
-        "huber_loss_backward",
-        "mse_loss",
-        "mse_loss_backward",
-        "smooth_l1_loss",
-        "smooth_l1_loss_backward",
-    ]
+    """
+    binary_cross_entropy_with_logits huber_loss huber_loss_backward mse_loss
+    mse_loss_backward smooth_l1_loss smooth_l1_loss_backward
+    """
 )
 def _elementwise_loss(node: fx.Node) -> Iterable[Split]:
     return _elementwise(node) if get_argument(node, "reduction") == 0 else ()
 
 
-@_rule("full", "ones", "zeros")
+@_rule("full ones zeros")
 def _constant(node: fx.Node) -> Iterator[Split]:
     return (Split((), (dim,)) for dim in range(_rank(node)))
 
 
-@_rule("permute", "t", "transpose")
+@_rule("permute t transpose")
 def _permute(node: fx.Node) -> Iterator[Split]:
     rank = _rank(node)
     dims = get_argument(node, "dims") or list(range(rank))
@@ -169,26 +139,11 @@ def _permute(node: fx.Node) -> Iterator[Split]:
 
 
 @_rule(
-    *[
-        "_log_softmax",
-        "_log_softmax_backward_data",
-        "_safe_softmax",
-        "_softmax",
-        "_softmax_backward_data",
-        "cat",
-        "cumprod",
-        "cumsum",
-        "gather",
-        "glu",
-        "glu_backward",
-        "logcumsumexp",
-        "scatter",
-        "scatter_add",
-        "sort",
-        "split",
-        "split_with_sizes",
-        "topk",
-    ]
+    """
+    _log_softmax _log_softmax_backward_data _safe_softmax _softmax
+    _softmax_backward_data cat cumprod cumsum gather glu glu_backward logcumsumexp
+    scatter scatter_add sort split split_with_sizes topk
+    """
 )
 def _along_one_dim(node: fx.Node) -> Iterator[Split]:
     rank = _results(node)[0].dim()
@@ -196,7 +151,7 @@ def _along_one_dim(node: fx.Node) -> Iterator[Split]:
     return _carried(node, (dim for dim in range(rank) if dim != busy))
 
 
-@_rule("slice", "slice_backward", "slice_scatter")
+@_rule("slice slice_backward slice_scatter")
 def _slice(node: fx.Node) -> Iterator[Split]:
     # A slice that keeps the size of its dim takes all of it, and so all of a tile.
     return _carried(node, range(_rank(node)))
@@ -216,7 +171,7 @@ def _pad(node: fx.Node) -> Iterator[Split]:
     return _carried(node, (dim for dim in range(rank) if dim not in busy))
 
 
-@_rule("select", "select_backward", "select_scatter", "stack", "unbind")
+@_rule("select select_backward select_scatter stack unbind")
 def _one_dim_more_or_less(node: fx.Node) -> Iterator[Split]:
     operands, results = _operands(node), _results(node)
     ranks = [*map(_rank, operands), *(result.dim() for result in results)]
@@ -229,24 +184,10 @@ def _one_dim_more_or_less(node: fx.Node) -> Iterator[Split]:
 
 
 @_rule(
-    *[
-        "all",
-        "amax",
-        "amin",
-        "any",
-        "argmax",
-        "argmin",
-        "linalg_vector_norm",
-        "logsumexp",
-        "max",
-        "mean",
-        "min",
-        "prod",
-        "std",
-        "sum",
-        "var",
-        "var_mean",
-    ]
+    """
+    all amax amin any argmax argmin linalg_vector_norm logsumexp max mean min prod std
+    sum var var_mean
+    """
 )
 def _reduction(node: fx.Node) -> Iterator[Split]:
     (source, *others), results = _operands(node), _results(node)
@@ -264,7 +205,7 @@ def _reduction(node: fx.Node) -> Iterator[Split]:
             yield Split(((source, dim),), (kind,), (source,))
 
 
-@_rule("addmm", "baddbmm", "bmm", "mm")
+@_rule("addmm baddbmm bmm mm")
 def _matmul(node: fx.Node) -> Iterator[Split]:
     *bias, left, right = _operands(node)
     shape = shape_of(node)
@@ -283,7 +224,7 @@ def _embedding(node: fx.Node) -> Iterator[Split]:
         yield Split(_named(node, indices=dim), (dim,))
 
 
-@_rule("index", "_unsafe_index")
+@_rule("index _unsafe_index")
 def _index(node: fx.Node) -> Iterator[Split]:
     indices = get_argument(node, "indices")
     used = [at for at, index in enumerate(indices) if index is not None]
@@ -300,7 +241,7 @@ def _index(node: fx.Node) -> Iterator[Split]:
         yield Split(_broadcast(indices, picked, dim), (used[0] + dim,))
 
 
-@_rule("index_put", "_unsafe_index_put")
+@_rule("index_put _unsafe_index_put")
 def _index_put(node: fx.Node) -> Iterator[Split]:
     indices, values = get_argument(node, "indices"), get_argument(node, "values")
     used = [at for at, index in enumerate(indices) if index is not None]
@@ -315,8 +256,7 @@ def _index_put(node: fx.Node) -> Iterator[Split]:
                 yield Split(_named(node, self=dim, values=dim), (dim,))
 
 
-@_rule("nll_loss_forward", "nll_loss2d_forward")
-@_rule("nll_loss_backward", "nll_loss2d_backward")
+@_rule("nll_loss_forward nll_loss2d_forward nll_loss_backward nll_loss2d_backward")
 def _nll_loss(node: fx.Node) -> Iterator[Split]:
     per_row = get_argument(node, "reduction") == 0
     for row in range(_rank(get_argument(node, "target"))):
@@ -328,15 +268,19 @@ def _nll_loss(node: fx.Node) -> Iterator[Split]:
             yield Split(_named(node, self=dim, target=row), (row, "same"))
 
 
-@_rule("native_layer_norm", "_fused_rms_norm")
-@_rule("native_layer_norm_backward", "_fused_rms_norm_backward")
+@_rule(
+    """
+    native_layer_norm _fused_rms_norm native_layer_norm_backward
+    _fused_rms_norm_backward
+    """
+)
 def _layer_norm(node: fx.Node) -> Iterator[Split]:
     normalized = len(get_argument(node, "normalized_shape"))
     for dim in range(_rank(get_argument(node, "input")) - normalized):
         yield _over_samples(node, dim, "input", "mean", "rstd")
 
 
-@_rule("native_group_norm", "native_group_norm_backward")
+@_rule("native_group_norm native_group_norm_backward")
 def _group_norm(node: fx.Node) -> Iterator[Split]:
     yield _over_samples(node, 0, "input", "mean", "rstd")
 
@@ -350,13 +294,10 @@ def _over_samples(node: fx.Node, dim: int, *names: str) -> Split:
 
 
 @_rule(
-    *[
-        "_native_batch_norm_legit",
-        "_native_batch_norm_legit_functional",
-        "_native_batch_norm_legit_no_training",
-        "native_batch_norm",
-        "native_batch_norm_backward",
-    ]
+    """
+    _native_batch_norm_legit _native_batch_norm_legit_functional
+    _native_batch_norm_legit_no_training native_batch_norm native_batch_norm_backward
+    """
 )
 def _batch_norm(node: fx.Node) -> Iterator[Split]:
     # By channel. In evaluation the saved statistics can be empty.
@@ -370,26 +311,19 @@ def _batch_norm(node: fx.Node) -> Iterator[Split]:
     )
 
 
-@_rule("convolution", "convolution_backward")
+@_rule("convolution convolution_backward")
 def _convolution(node: fx.Node) -> Iterator[Split]:
     yield _over_samples(node, 0, "input")
 
 
 @_rule(
-    *[
-        "_adaptive_avg_pool2d",
-        "_adaptive_avg_pool2d_backward",
-        "avg_pool2d",
-        "avg_pool2d_backward",
-        "max_pool2d_with_indices",
-        "max_pool2d_with_indices_backward",
-        "upsample_bilinear2d",
-        "upsample_bilinear2d_backward",
-        "upsample_nearest2d",
-        "upsample_nearest2d_backward",
-        "prims._low_memory_max_pool_with_offsets",
-        "prims._low_memory_max_pool_offsets_to_indices",
-    ]
+    """
+    _adaptive_avg_pool2d _adaptive_avg_pool2d_backward avg_pool2d avg_pool2d_backward
+    max_pool2d_with_indices max_pool2d_with_indices_backward upsample_bilinear2d
+    upsample_bilinear2d_backward upsample_nearest2d upsample_nearest2d_backward
+    prims._low_memory_max_pool_with_offsets
+    prims._low_memory_max_pool_offsets_to_indices
+    """
 )
 def _per_plane(node: fx.Node) -> Iterator[Split]:
     window = get_argument(node, "kernel_size") or ()
@@ -397,15 +331,14 @@ def _per_plane(node: fx.Node) -> Iterator[Split]:
 
 
 @_rule(
-    *(
-        f"_scaled_dot_product_{kernel}{suffix}"
+    " ".join(
+        f"_scaled_dot_product_{kernel} _scaled_dot_product_{kernel}_backward"
         for kernel in (
             "cudnn_attention",
             "efficient_attention",
             "flash_attention",
             "flash_attention_for_cpu",
         )
-        for suffix in ("", "_backward")
     )
 )
 def _attention(node: fx.Node) -> Iterator[Split]:

@@ -19,6 +19,7 @@ _META_KEY = "activation_memory_backend"
 # Scratch memory of ATen's CPU kernels, as a multiple of their first input.
 _CPU_SCRATCH: dict[object, float] = {
     aten._safe_softmax: 0.25,
+    aten.binary_cross_entropy_with_logits: 2,
     aten.logsumexp: 1,
     aten.mse_loss: 1,
     aten.native_batch_norm_backward: 1,
@@ -127,7 +128,7 @@ def _aten_scratch(node: fx.Node) -> int:
         and torch.backends.mkl.is_available()
     ):
         scratch += 4 * size_hint(inputs[-1].numel())  # MKL draws 32-bit integers.
-    if is_pointwise(node) and isinstance(result, torch.Tensor):
+    if (is_pointwise(node) or op is aten.sum) and isinstance(result, torch.Tensor):
         # CPU kernels promote an operand of another dtype by copying it.
         scratch += sum(
             size_hint(val.numel()) * result.element_size()

@@ -34,7 +34,9 @@ from torch._functorch._activation_checkpointing.graph.sizes import (
 )
 from torch._functorch._activation_checkpointing.graph.values import (
     get_argument,
+    is_view,
     storage_bytes,
+    storage_root,
 )
 from torch._higher_order_ops.tile_loop import accumulator_dtype
 
@@ -208,6 +210,38 @@ def _copy_lasting_slices(graph: fx.Graph, phases: Phases) -> bool:
     return bool(lasting)
 
 
+def _redo_compared_reductions(graph: fx.Graph, phases: Phases) -> bool:
+    """
+    A maximum's backward looks for it among its operand's elements. Rebuilt in other
+    tiles, those can differ in the last bit, so it must be taken from them again.
+    """
+    redone = False
+    for node in list(graph.nodes):
+        if node.target not in (aten.eq.Tensor, aten.ne.Tensor) or phases.is_required_fw(
+            node
+        ):
+            continue
+        for arg, other in itertools.permutations(node.all_input_nodes, 2):
+            chain = [arg]
+            while is_view(chain[-1]) or chain[-1].target is operator.getitem:
+                chain.append(chain[-1].all_input_nodes[0])
+            maker, compared = chain[-1], storage_root(other)
+            near = (compared, *map(storage_root, compared.all_input_nodes))
+            if (
+                arg.meta["val"].is_floating_point()
+                and storage_bytes(arg) < storage_bytes(other)
+                and is_pure(maker)
+                and any(storage_root(x) in near for x in maker.all_input_nodes)
+            ):
+                copies: dict[fx.Node, fx.Node] = {}
+                with graph.inserting_before(node):
+                    for link in reversed(chain):
+                        copies[link] = graph.node_copy(link, lambda x: copies.get(x, x))
+                node.replace_input_with(arg, copies[arg])
+                redone = True
+    return redone
+
+
 def loosened_copy(
     joint_graph: fx.Graph, node_info: NodeInfo, backend: BackendModel
 ) -> tuple[fx.Graph, Phases, dict[fx.Node, fx.Node]]:
@@ -226,6 +260,11 @@ def loosened_copy(
             graph.erase_node(node)
     phases = Phases.of_rewritten(graph, joint_graph, node_info, copies)
     forward = phases.required_fw_nodes if backend.replays_random_ops else ()
-    if sum(map(make_replayable, forward)) + _copy_lasting_slices(graph, phases):
+    changes = [
+        _redo_compared_reductions(graph, phases),
+        _copy_lasting_slices(graph, phases),
+        *map(make_replayable, forward),
+    ]
+    if any(changes):
         phases = Phases.of_rewritten(graph, joint_graph, node_info, copies)
     return graph, phases, copies

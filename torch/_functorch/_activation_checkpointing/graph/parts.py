@@ -101,7 +101,7 @@ class PartBuilder:
         target: Any = op.target
         args, kwargs = fx.map_arg((op.args, op.kwargs), argument)
         names = (argument.name for argument in target._schema.arguments)
-        named = {**dict(zip(names, args)), **kwargs}
+        named: dict[str, Any] = {**dict(zip(names, args)), **kwargs}
         if result.axis:
             shape = self.shape(*result)
             for name in _SHAPE_ARGUMENTS:

@@ -261,7 +261,8 @@ class Program:
             return any(b < last[a] for a, b in itertools.pairwise(large))
 
         self.has_interleaved_parts = any(map(overlap, children.values()))
-        order, stack = [], largest_first(step for step in after if step not in head)
+        order: list[fx.Node] = []
+        stack = largest_first(step for step in after if step not in head)
         while stack:
             order.append(stack.pop())
             stack += largest_first(children[order[-1]])

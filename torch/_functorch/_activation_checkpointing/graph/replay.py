@@ -78,7 +78,8 @@ def fold_replays(forward: fx.Graph) -> bool:
         if state.target is not operator.getitem:
             continue
         draw, folded = state.args[0], True
-        replay.target, replay.args, replay.kwargs = operator.getitem, (draw, 1), {}
+        replay.target, replay.args = operator.getitem, (draw, 1)
+        replay.kwargs = {}
         draw.append(replay)
         if not state.users:  # Backward has the values.
             forward.erase_node(state)

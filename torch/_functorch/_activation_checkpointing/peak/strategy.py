@@ -80,7 +80,12 @@ class _Ladder:
         self.traced = _Search(None, problem)
         self.layouts = Layouts(problem, tiling)
         self.rungs = self.layouts.ladder()
-        self._rung = functools.cache(lambda index: self._search(self.rungs[index]))
+        self._searches: dict[int, _Search] = {}
+
+    def _rung(self, index: int) -> _Search:
+        if index not in self._searches:
+            self._searches[index] = self._search(self.rungs[index])
+        return self._searches[index]
 
     def _search(self, layout: Layout) -> _Search:
         return _Search(*self.layouts.draft(layout))

@@ -68,7 +68,7 @@ class _Tracer(PartBuilder):
             part: self._input(f"tile_{index}", self._example(part))
             for index, part in enumerate(region.operands)
         }
-        self.mask = None
+        self.mask: fx.Node | None = None
         length = region.length
         if (not isinstance(length, int) or length % size) and any(
             kind in ("sum", "mean") for kind in region.exports.values()

@@ -57,14 +57,15 @@ class Draft:
         for node in program.graph.find_nodes(op="placeholder"):
             self.node_of[node] = self.graph.node_copy(node)
         for block in blocks.all:
-            self._local, self.nodes_in[block] = {}, []
+            self._local.clear()
+            self.nodes_in[block] = []
             option = layout.options[block.kind]
             for item in option.items:
                 if isinstance(item, Region):
                     self._add_loop(block, item, loop_of(item, option.count))
                 else:
                     self._add_step(block, block.counterpart[item])
-        self._local = {}
+        self._local.clear()
         self.graph.node_copy(program.graph.output_node(), self._read)
         for node in reversed(self.graph.nodes):
             if node.target is operator.getitem and not node.users:

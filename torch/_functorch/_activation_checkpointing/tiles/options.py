@@ -189,7 +189,7 @@ class OptionFinder:
             until = index
             if self._is_inlined(op) and stored.isdisjoint(results):
                 until = max(last_read.get(value, index) for value in results)
-                results = []
+                results = results[:0]
             for value in results:
                 nbytes, stop = program.nbytes(value), last_read.get(value, index)
                 axis = region.placements[step].writes.get(value) if region else None

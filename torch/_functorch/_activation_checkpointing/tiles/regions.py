@@ -155,11 +155,11 @@ class RegionFinder:
                     continue
                 placements[step] = placement
                 reads = (part for _, part in placement.reads.values())
-                for found in (*reads, *placement.writes.items()):
-                    if isinstance(found[1], Axis) and found not in seen:
-                        seen.add(found)
-                        nbytes = self.program.nbytes(found[0])
-                        heapq.heappush(heap, (-nbytes, next(ticket), *found))
+                for node, found in (*reads, *placement.writes.items()):
+                    if isinstance(found, Axis) and (node, found) not in seen:
+                        seen.add((node, found))
+                        nbytes = self.program.nbytes(node)
+                        heapq.heappush(heap, (-nbytes, next(ticket), node, found))
         return placements
 
     def _placement(
