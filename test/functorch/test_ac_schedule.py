@@ -78,13 +78,13 @@ class TestSchedule(TestCase):
 
     @parametrize("noise", NOISES)
     def test_random_op_is_replayed_rather_than_saved(self, noise):
-        x = torch.randn(16384, 16)
+        x = torch.randn(8192, 16)
         noisy, plain = (
-            self.lowest(Loss(*(Noisy(f) for _ in range(16))), x).plans[0].summary
+            self.lowest(Loss(*(Noisy(f) for _ in range(8))), x).plans[0].summary
             for f in (NOISES[noise], torch.sin)
         )
-        # The masks alone would be four times the size of x.
-        self.assertLess(noisy.saved_bytes, plain.saved_bytes + 1.5 * x.nbytes)
+        # The masks alone would be twice the size of x.
+        self.assertLess(noisy.saved_bytes, plain.saved_bytes + 1.1 * x.nbytes)
 
     def test_replay_leaves_the_generator_where_budget_one_does(self):
         model, x = (

@@ -78,6 +78,16 @@ class Adapted(nn.Module):
         return self.base(x) + self.adapter(x)
 
 
+class ClipsGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient.clamp(-1e-3, 1e-3) + gradient * gradient
+
+
 class Attention(nn.Module):
     def __init__(self, kv_heads, masked):
         super().__init__()
@@ -127,7 +137,7 @@ class TilesTestCase(TestCase):
     def assertTiled(self, model, inputs, share=0.5, expected=None, **kwargs):
         """The step is eager's, or ``expected``, in at most ``share`` of its memory."""
         expected = expected or train(model, inputs, backward=uneven_backward)
-        actual = train(model, inputs, 0.0, backward=uneven_backward, **kwargs)
+        actual = train(model, inputs, share / 8, backward=uneven_backward, **kwargs)
         self.assertTrue(actual.tile_counts)
         self.assertEqual(actual.result, expected.result, atol=1e-5, rtol=1e-4)
         self.assertLess(relative_error(actual.gradients, expected.gradients), 1e-5)
@@ -188,6 +198,18 @@ class TestTiledLosses(TilesTestCase):
         model.head = Adapted(model.head)
         self.assertTiled(model, batch(4, 128))
 
+    @parametrize("dtype", [torch.float32, torch.float16])
+    def test_head_is_recomputed_only_where_a_loss_scale_may_come(self, dtype):
+        model = LanguageModel(lambda z, y: cross_entropy(z.float(), y)).to(dtype)
+        (plan,) = train(model, batch(4, 128), 0.2).plans
+        share = plan.summary.recomputed_flops / plan.summary.forward_flops
+        self.assertTrue(plan.tiles)
+        self.assertEqual(share > 0.5, dtype == torch.float16)
+
+    def test_backward_that_is_not_linear_gets_the_real_gradient(self):
+        model = LanguageModel(lambda z, y: cross_entropy(ClipsGradient.apply(z), y))
+        self.assertTiled(model, batch(4, 128))
+
     def test_second_backward(self):
         def twice(loss):
             loss.backward(retain_graph=True)
@@ -195,7 +217,7 @@ class TestTiledLosses(TilesTestCase):
 
         model, inputs = LanguageModel(), batch(4, 128)
         actual, expected = (
-            train(model, inputs, b, backward=twice) for b in (0.0, None)
+            train(model, inputs, b, backward=twice) for b in (0.1, None)
         )
         self.assertTrue(actual.tile_counts)
         self.assertEqual(actual.gradients, expected.gradients)
@@ -244,7 +266,7 @@ class TestTiles(TilesTestCase):
         model, inputs = LanguageModel(), batch(4, 128)
         step = train(model, inputs, 0.0, activation_memory_tiling=False)
         self.assertFalse(step.tile_counts)
-        limit = 2 * train(model, inputs, 0.0).peak_bytes
+        limit = 2 * train(model, inputs, 0.1).peak_bytes
         with self.assertRaisesRegex(BackendCompilerFailed, "activation_memory_tiling"):
             options = {"activation_memory_peak_limit": limit}
             train(model, inputs, 1.0, activation_memory_tiling=False, **options)
@@ -274,12 +296,12 @@ class TestTiles(TilesTestCase):
 
         def counted(loss):
             with counter:
-                loss.backward()
+                uneven_backward(loss)
 
-        model, inputs = LanguageModel(), batch(4, 128)
+        model, inputs = LanguageModel(LOSSES["none"]), batch(4, 128)
         train(model, inputs, backward=counted)
         eager = counter.get_total_flops()
-        (plan,) = train(model, inputs, 0.0, backward=counted).plans
+        (plan,) = train(model, inputs, 0.1, backward=counted).plans
         self.assertEqual(
             counter.get_total_flops(), eager + plan.summary.recomputed_flops
         )
@@ -318,8 +340,7 @@ class TestTilesInTheLog(TestCase):
         self.assertExpectedInline(
             self.log(cross_entropy),
             """\
-    8 tiles in forward at common_activation_tiles.py: return self.head(self.body(self.table(ids)))
-    16 tiles in backward at common_activation_tiles.py: return self.head(self.body(self.table(ids)))""",
+    16 tiles in forward at common_activation_tiles.py: return self.head(self.body(self.table(ids)))""",
         )
 
     def test_tensor_that_is_returned(self):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from torch._functorch._activation_checkpointing.graph.flops import count_flops
 from torch._functorch._activation_checkpointing.graph.values import (
     describe,
+    EARLY,
     forward_ops,
     storage_bytes,
 )
@@ -50,6 +51,7 @@ def summarize(problem: Problem, target: Target, plan: Plan) -> PlanSummary:
         op: count_flops(op)
         for node in info.required_fw_nodes
         for op in forward_ops(node, info)
+        if EARLY not in op.meta
     }
     recomputed = (op for node in plan.backward_order for op in forward_ops(node, info))
     kept = sorted(problem.kept_storages(plan.saved), key=storage_bytes, reverse=True)

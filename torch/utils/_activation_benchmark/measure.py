@@ -153,6 +153,10 @@ class _FlopCount(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # Or Dynamo would run a compiled forward in eager mode.
+
     def __init__(self) -> None:
         super().__init__()
         self.flops = 0
@@ -197,6 +201,18 @@ def eager_flops(forward: Callable[[], Tensor]) -> StepFlops:
     with _FlopCount() as in_backward:
         loss.backward()
     return StepFlops(in_forward.flops, in_backward.flops)
+
+
+def added_share(forward: Callable[[], Tensor], eager: StepFlops) -> float:
+    """Run a step; return its FLOPs beyond ``eager``'s, as a share of forward FLOPs.
+
+    Unlike ``recomputed_share`` it counts forward too, which may do some of backward.
+    """
+    counted = eager_flops(forward)
+    if eager.forward == 0:
+        return 0.0
+    moved = max(counted.forward - eager.forward, 0)
+    return max(counted.backward + moved - eager.backward, 0) / eager.forward
 
 
 def recomputed_share(loss: Tensor, eager: StepFlops) -> float:

@@ -19,9 +19,9 @@ from torch.utils._activation_benchmark.arms import (
     Step,
 )
 from torch.utils._activation_benchmark.measure import (
+    added_share,
     eager_flops,
     peak_bytes,
-    recomputed_share,
     relative_error,
     saved_bytes,
     StepFlops,
@@ -133,9 +133,9 @@ def measure_arm(
             seconds = [timed_step() for _ in range(settings.timed_steps)]
             result.step_ms = 1e3 * statistics.median(seconds)
         clear_gradients()
-        loss, result.saved_bytes = saved_bytes(forward, step.tensors())
+        result.saved_bytes = saved_bytes(forward, step.tensors())[1]
         if flops is not None:
-            result.recomputed_share = recomputed_share(loss, flops)
+            result.recomputed_share = added_share(forward, flops)
     return result
 
 

@@ -21,6 +21,9 @@ from torch._functorch._activation_checkpointing.graph.backend import (
     op_packet,
 )
 from torch._functorch._activation_checkpointing.graph.crop import move_slices
+from torch._functorch._activation_checkpointing.graph.early_gradients import (
+    take_gradients_early,
+)
 from torch._functorch._activation_checkpointing.graph.flops import is_costly
 from torch._functorch._activation_checkpointing.graph.phases import Phases
 from torch._functorch._activation_checkpointing.graph.recompute_rules import is_pure
@@ -243,7 +246,7 @@ def _redo_compared_reductions(graph: fx.Graph, phases: Phases) -> bool:
 
 
 def loosened_copy(
-    joint_graph: fx.Graph, node_info: NodeInfo, backend: BackendModel
+    joint_graph: fx.Graph, node_info: NodeInfo, backend: BackendModel, tiling: bool
 ) -> tuple[fx.Graph, Phases, dict[fx.Node, fx.Node]]:
     """A rewritten copy, its phases, and the copy of each of ``joint_graph``'s nodes."""
     graph = fx.Graph(owning_module=joint_graph.owning_module)
@@ -267,4 +270,6 @@ def loosened_copy(
     ]
     if any(changes):
         phases = Phases.of_rewritten(graph, joint_graph, node_info, copies)
+    if tiling and (early := take_gradients_early(graph, phases)):
+        phases = Phases.of_rewritten(graph, joint_graph, node_info, copies, early)
     return graph, phases, copies

@@ -10,7 +10,7 @@ from torch.utils._ordered_set import OrderedSet
 
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable, Mapping
+    from collections.abc import Callable, Collection, Iterable, Mapping
 
     from torch._functorch._activation_checkpointing.graph.values import NodeInfo
 
@@ -64,9 +64,12 @@ class Phases:
         old_graph: fx.Graph,
         old: NodeInfo,
         new_of: Mapping[fx.Node, fx.Node],
+        moved_forward: Collection[fx.Node] = (),
     ) -> Phases:
         """``graph`` has the inputs and results of ``old_graph``, and ``new_of`` its ops."""
-        alive = {a: b for a, b in new_of.items() if not b._erased}
+        alive = {
+            a: b for a, b in new_of.items() if not b._erased and b not in moved_forward
+        }
         results = [
             (before, after)
             for before, after in zip(results_of(old_graph), results_of(graph))
@@ -76,7 +79,7 @@ class Phases:
         return cls(
             graph,
             (alive[node] for node in old.inputs),
-            (after for before, after in known if old.is_required_fw(before)),
+            [*moved_forward, *(new for node, new in known if old.is_required_fw(node))],
             (after for before, after in known if before in old.tangents_closure),
             (after for before, after in results if old.is_required_bw(before)),
         )

@@ -12,6 +12,7 @@ import operator
 from typing import Any, TYPE_CHECKING
 
 import torch
+import torch.utils._pytree as pytree
 from torch import fx
 from torch._functorch._activation_checkpointing.graph.backend import op_packet
 from torch._functorch._activation_checkpointing.graph.recompute_rules import is_pure
@@ -100,6 +101,16 @@ def keeps_zeros(node: fx.Node, zeros: Container[fx.Node]) -> bool:
         or op in _LINEAR_IN_FIRST
         or (name.startswith("aten.") and name.endswith(("_backward", "_backward_data")))
     )
+
+
+def is_linear(node: fx.Node, linear: Container[fx.Node]) -> bool:
+    """Whether scaling those of ``node``'s inputs that are in ``linear`` scales it."""
+    op, leaves = op_packet(node), pytree.tree_leaves((node.args, node.kwargs))
+    count = sum(isinstance(arg, fx.Node) and arg in linear for arg in leaves)
+    if op is prims.fma:
+        count -= node.args[2] in linear
+    rounds = get_argument(node, "rounding_mode") is not None
+    return keeps_zeros(node, linear) and (count == 1 or op in _MIXTURES) and not rounds
 
 
 class _Pruner:

@@ -19,6 +19,7 @@ from torch._functorch._activation_checkpointing.graph.flops import is_costly
 from torch._functorch._activation_checkpointing.graph.program import mutates
 from torch._functorch._activation_checkpointing.graph.sizes import as_size, shape_of
 from torch._functorch._activation_checkpointing.graph.values import (
+    EARLY,
     is_checkpointed,
     is_saveable,
 )
@@ -152,7 +153,13 @@ class Blocks:
     def _forward_blocks(self) -> list[Block]:
         program, steps = self.program, self.program.forward
         spans = _spans(program, steps)
-        places = _valleys(program, steps, spans, [True] * len(steps))
+        # A head and its early gradients are one block: that is what they are for.
+        early = [step for step in steps if EARLY in step.meta]
+        kept_bytes = sum(program.nbytes(step) for step in early if step.meta[EARLY])
+        read = (v for step in early for v in program.held_by(step, program.ambient))
+        wide = {v: 1 for v in read if v in spans and program.nbytes(v) > kept_bytes}
+        allowed = [not count for count in _totals(spans, wide, len(steps))]
+        places = _valleys(program, steps, spans, allowed)
 
         def is_worth_keeping(value: fx.Node) -> bool:
             span = spans.get(value, range(0))
@@ -168,6 +175,7 @@ class Blocks:
                 value
                 for value in program.results[step]
                 if step in program.impure
+                or value.meta.get(EARLY)
                 or (
                     is_saveable(value)
                     and not is_checkpointed(value)

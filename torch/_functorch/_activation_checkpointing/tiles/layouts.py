@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING
 from torch._functorch._activation_checkpointing.graph.buffers import BufferGraph
 from torch._functorch._activation_checkpointing.graph.loosen import loosened_copy
 from torch._functorch._activation_checkpointing.graph.program import Program
-from torch._functorch._activation_checkpointing.graph.values import forward_ops
+from torch._functorch._activation_checkpointing.graph.values import EARLY, forward_ops
 from torch._functorch._activation_checkpointing.tiles.blocks import Blocks
 from torch._functorch._activation_checkpointing.tiles.body import trace_loop
 from torch._functorch._activation_checkpointing.tiles.draft import Draft, Layout
@@ -56,7 +56,7 @@ class Layouts:
     def __init__(self, problem: Problem, tiling: bool) -> None:
         self._problem = problem
         graph, phases, copies = loosened_copy(
-            problem.joint_graph, problem.node_info, problem.backend
+            problem.joint_graph, problem.node_info, problem.backend, tiling
         )
         self._traced = {copy: node for node, copy in copies.items()}
         self.program = program = Program(graph, phases)
@@ -75,7 +75,8 @@ class Layouts:
     def ladder(self) -> list[Layout]:
         """From the least recomputation and overhead to the least memory."""
         problem = self._problem
-        byte_price = sum(map(self.price, self.program.forward)) / max(
+        traced = (step for step in self.program.forward if EARLY not in step.meta)
+        byte_price = sum(map(self.price, traced)) / max(
             problem.saved_bytes(problem.default_saved), 1
         )
         rungs = [self._layout(math.inf, 0)]

@@ -231,7 +231,7 @@ class RegionFinder:
     def _members(
         self, wanted: fx.Node, placements: dict[fx.Node, Placement]
     ) -> Iterator[OrderedSet[fx.Node]]:
-        """The steps of the first loop that can have ``wanted``, and of the next."""
+        """The steps of the first loop that can have ``wanted``, and of the next two."""
         if wanted not in placements:
             return
         # A step's stage counts the loops that must end before it can start.
@@ -245,18 +245,23 @@ class RegionFinder:
                 ),
                 default=0,
             )
-        for ours in (stage[wanted], stage[wanted] + 1):
+        for ours in range(stage[wanted], stage[wanted] + 3):
             members = OrderedSet(s for s in placements if stage[s] == ours)
-            # An earlier step joins if nothing before the loop needs it.
+            if not members:
+                continue
+            # An earlier step joins if nothing that the loop waits for needs it.
+            awaited: OrderedSet[fx.Node] = OrderedSet()
             for step in reversed(self.steps):
                 if step in placements and stage[step] < ours:
                     if all(
                         self._takes_tiles(reader, step, placements)
                         if reader in members
-                        else stage[reader] > ours
+                        else reader not in awaited
                         for reader in self._readers_of(step)
                     ):
                         members.add(step)
+                if step in members or step in awaited:
+                    awaited.update(self._before[step])
             if wanted in members:
                 yield self._trimmed(self._connected(members, wanted), wanted)
 
