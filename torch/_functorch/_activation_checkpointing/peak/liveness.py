@@ -345,25 +345,19 @@ def least_peak_bytes(graph: BufferGraph) -> int:
     """A bound on any plan's peak: what one op touches, with the gradients so far."""
     least = gradient_bytes = 0
     for op in graph.ops:
-        if not op.in_backward or op.inlined_in_backward:
+        if not (op.in_forward or op.in_backward):
             continue
-        touched = [graph.buffers[index] for index in (*op.reads, *op.writes)]
-        gradient_bytes += sum(
-            graph.buffers[i].nbytes
-            for i in op.writes
-            if graph.buffers[i].held_from_backward
-        )
-        least = max(
-            least,
-            gradient_bytes
-            + op.workspace_bytes
-            + sum(
-                buffer.nbytes
-                for buffer in touched
-                if not buffer.held_from_backward
-                and not graph.ops[buffer.writer].inlined_in_backward
-            ),
-        )
+        phase = "inlined_in_forward" if op.in_forward else "inlined_in_backward"
+        if getattr(op, phase):
+            continue
+        touched_bytes = op.workspace_bytes
+        for index in (*op.reads, *op.writes):
+            buffer = graph.buffers[index]
+            if op.in_backward and buffer.held_from_backward:
+                gradient_bytes += buffer.nbytes if index in op.writes else 0
+            elif not getattr(graph.ops[buffer.writer], phase):
+                touched_bytes += buffer.nbytes
+        least = max(least, touched_bytes + (gradient_bytes if op.in_backward else 0))
     return least
 
 
