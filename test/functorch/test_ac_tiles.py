@@ -182,6 +182,15 @@ class TestTiledLosses(TilesTestCase):
         model.head.weight = model.table.weight
         self.assertTiled(model, batch(4, 128))
 
+    def test_tied_gradients_are_added_without_a_third_copy(self):
+        model = LanguageModel()
+        model.table, model.head = nn.Embedding(8192, WIDTH), nn.Linear(WIDTH, 8192)
+        model.head.weight = model.table.weight
+        inputs = batch(2, 32)
+        actual, expected = (train(model, inputs, budget) for budget in (0.0, None))
+        self.assertEqual(actual.gradients, expected.gradients)
+        self.assertLess(actual.peak_bytes, 2.7 * model.table.weight.nbytes)
+
     def test_frozen_head_gets_no_gradient_buffer(self):
         model = LanguageModel()
         model.head.requires_grad_(False)

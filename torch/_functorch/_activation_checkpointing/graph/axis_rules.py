@@ -224,6 +224,13 @@ def _embedding(node: fx.Node) -> Iterator[Split]:
         yield Split(_named(node, indices=dim), (dim,))
 
 
+@_rule("embedding_dense_backward")
+def _embedding_backward(node: fx.Node) -> Iterator[Split]:
+    # By column, which adds it to a tied head's gradient without a third such tensor.
+    gradient = get_argument(node, "grad_output")
+    yield Split(((gradient, _rank(gradient) - 1),), (1,))
+
+
 @_rule("index _unsafe_index")
 def _index(node: fx.Node) -> Iterator[Split]:
     indices = get_argument(node, "indices")
