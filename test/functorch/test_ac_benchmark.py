@@ -190,6 +190,7 @@ Geometric mean 1.00 over 2 pairs; largest 2.00.""",
     @needs("transformers")
     @parametrize("name", [name for name in models.MODELS if name != "llama32"])
     def test_model_is_one_graph_and_has_its_layers(self, name):
+        torch._dynamo.reset()
         model, inputs, classes = models.build(name, batch_size=1, dropout=0.1, layers=1)
         loss = torch.compile(model, backend="eager", fullgraph=True)(*inputs)
         self.assertTrue(loss.isfinite() and loss.requires_grad)

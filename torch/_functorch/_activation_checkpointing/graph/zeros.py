@@ -108,7 +108,7 @@ def is_linear(node: fx.Node, linear: Container[fx.Node]) -> bool:
     op, leaves = op_packet(node), pytree.tree_leaves((node.args, node.kwargs))
     count = sum(isinstance(arg, fx.Node) and arg in linear for arg in leaves)
     if op is prims.fma:
-        count -= node.args[2] in linear
+        count -= isinstance(addend := node.args[2], fx.Node) and addend in linear
     rounds = get_argument(node, "rounding_mode") is not None
     return keeps_zeros(node, linear) and (count == 1 or op in _MIXTURES) and not rounds
 
