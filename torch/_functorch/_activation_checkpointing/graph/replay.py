@@ -78,8 +78,9 @@ def fold_replays(forward: fx.Graph) -> bool:
         if state.target is not operator.getitem:
             continue
         draw, folded = state.args[0], True
+        no_kwargs: dict[str, fx.node.Argument] = {}
         replay.target, replay.args = operator.getitem, (draw, 1)
-        replay.kwargs = {}
+        replay.kwargs = no_kwargs
         draw.append(replay)
         if not state.users:  # Backward has the values.
             forward.erase_node(state)
