@@ -182,14 +182,19 @@ class TestTiledLosses(TilesTestCase):
         model.head.weight = model.table.weight
         self.assertTiled(model, batch(4, 128))
 
-    def test_tied_gradients_are_added_without_a_third_copy(self):
-        model = LanguageModel()
-        model.table, model.head = nn.Embedding(8192, WIDTH), nn.Linear(WIDTH, 8192)
+    @parametrize("scaled", [False, True])
+    def test_tied_gradients_are_added_without_a_table_more(self, scaled):
+        model, inputs = LanguageModel(), batch(1, 16)
+        padding = inputs[0][0, -1].item()
+        model.table = nn.Embedding(8192, WIDTH, padding, scale_grad_by_freq=scaled)
+        # With these gradients, the peak is at the end of backward.
+        model.body = nn.Sequential(*(Residual(WIDTH, 1024) for _ in range(8)))
+        model.head = nn.Linear(WIDTH, 8192)
         model.head.weight = model.table.weight
-        inputs = batch(2, 32)
         actual, expected = (train(model, inputs, budget) for budget in (0.0, None))
         self.assertEqual(actual.gradients, expected.gradients)
-        self.assertLess(actual.peak_bytes, 2.7 * model.table.weight.nbytes)
+        extra = actual.peak_bytes - sum(p.nbytes for p in model.parameters())
+        self.assertLess(extra / model.table.weight.nbytes, 1.5 if scaled else 0.5)
 
     def test_frozen_head_gets_no_gradient_buffer(self):
         model = LanguageModel()

@@ -9,6 +9,7 @@ from torch._functorch._activation_checkpointing.graph.replay import fold_replays
 from torch._functorch._activation_checkpointing.graph.rewrites import (
     snapshot_mutated_inputs,
 )
+from torch._functorch._activation_checkpointing.graph.tied import make_in_place
 from torch._functorch._activation_checkpointing.graph.values import LOOP, STANDS_FOR
 from torch._higher_order_ops.tile_loop import tile_loop
 
@@ -60,6 +61,8 @@ def finish_graphs(forward: fx.GraphModule, backward: fx.GraphModule) -> None:
     """What a plan leaves to be done once the joint graph is cut."""
     if fold_replays(forward.graph):
         forward.recompile()
+    if make_in_place(backward.graph):
+        backward.recompile()
     # A backend edits the bodies that it compiles, so each graph needs its own.
     for node in forward.graph.find_nodes(op="call_function", target=tile_loop):
         name = node.args[0].target

@@ -20,6 +20,7 @@ from torch._functorch._activation_checkpointing.graph.backend import (
 from torch._functorch._activation_checkpointing.graph.sizes import shape_of
 from torch._functorch._activation_checkpointing.graph.values import (
     get_argument,
+    IN_PLACE,
     is_tensor,
 )
 
@@ -375,7 +376,7 @@ def _attention(node: fx.Node) -> Iterator[Split]:
 def splits_of(node: fx.Node) -> list[Split]:
     """Every way to take ``node`` apart. Reshaping views are followed in ``axes``."""
     rule = _elementwise if is_pointwise(node) else _RULES.get(str(op_packet(node)))
-    if rule is None or "val" not in node.meta:
+    if rule is None or "val" not in node.meta or IN_PLACE in node.meta:
         return []
     operands, results = _operands(node), list(filter(torch.is_tensor, _results(node)))
     tensors = [x.meta["val"] for x in operands] + results

@@ -16,6 +16,7 @@ from torch._functorch._activation_checkpointing.graph.rewrites import (
 from torch._functorch._activation_checkpointing.graph.values import (
     aliased_input,
     EXPECTED_ABSENT,
+    IN_PLACE,
     is_checkpointed,
     is_saveable,
     storage_bytes,
@@ -164,12 +165,14 @@ class BufferGraph:
         node = op.node
         shares_storage = op.recomputable and not self._backend.copies_view(node)
         source = aliased_input(node) if shares_storage else None
+        if IN_PLACE in node.meta:
+            source = node.all_input_nodes[0]
         if source is not None:
             if source in self._buffer_of:
                 self._buffer_of[node] = self._buffer_of[source]
             # A view in backward is where the recomputation of its base is placed.
             if op.in_backward:
-                self._add_op(op)
+                self.op_of[node] = self._add_op(op)
             return
         parent = node.args[0] if node.target is operator.getitem else None
         if parent in self.op_of:

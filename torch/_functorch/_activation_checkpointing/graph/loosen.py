@@ -35,6 +35,7 @@ from torch._functorch._activation_checkpointing.graph.sizes import (
     size_node,
     symbols_in,
 )
+from torch._functorch._activation_checkpointing.graph.tied import add_tied_rows
 from torch._functorch._activation_checkpointing.graph.values import (
     get_argument,
     is_view,
@@ -258,6 +259,8 @@ def loosened_copy(
         if not node._erased:
             rewriter.rewrite(node)
     move_slices(graph, rewriter.symbols)
+    if not backend.generates_kernels:
+        add_tied_rows(graph)
     for node in reversed(graph.nodes):
         if not node.users and is_pure(node):
             graph.erase_node(node)

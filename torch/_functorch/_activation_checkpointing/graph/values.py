@@ -41,6 +41,8 @@ LOOP = "runs_in_tiles"
 STANDS_FOR = "runs_forward_ops"
 # A key in the meta of an op of backward that forward runs: whether backward reads it.
 EARLY = "runs_in_forward_for_backward"
+# A key in the meta of an op of backward that will overwrite its first operand.
+IN_PLACE = "overwrites_first_operand"
 # A key in the meta of a tangent that backward can do without: whether it likely must.
 EXPECTED_ABSENT = "tangent_expected_absent"
 

@@ -15,6 +15,7 @@ import torch.utils._pytree as pytree
 from torch import fx
 from torch._functorch._activation_checkpointing.graph.axes import Axis
 from torch._functorch._activation_checkpointing.graph.sizes import shape_of
+from torch._functorch._activation_checkpointing.graph.values import IN_PLACE
 from torch._functorch._activation_checkpointing.tiles.regions import (
     aliases,
     Region,
@@ -187,7 +188,9 @@ class OptionFinder:
             region, first, last, share = loops.get(step, (None, index, index, 1))
             results, op = program.results[step], self.ops.get(step)
             until = index
-            if self._is_inlined(op) and stored.isdisjoint(results):
+            if IN_PLACE in step.meta or (
+                self._is_inlined(op) and stored.isdisjoint(results)
+            ):
                 until = max(last_read.get(value, index) for value in results)
                 results = results[:0]
             for value in results:
