@@ -31,7 +31,7 @@ setup(
     package_dir={"torch_knapsack": "tools/torch_knapsack"},
     # torch is not required, so that pip never replaces the build that is installed.
     extras_require={
-        "hf": ["transformers"],
+        "hf": ["accelerate", "transformers"],
         "plot": ["matplotlib"],
         "peers": ["ortools", "scipy"],
     },

@@ -1,7 +1,9 @@
 # Owner(s): ["module: functorch"]
 import torch
 from torch import nn
-from torch._inductor import config
+from torch._functorch import partitioners
+from torch._functorch._activation_checkpointing.graph.buffers import BufferGraph
+from torch._inductor import config, inductor_prims
 from torch._inductor.activation_memory import InductorModel
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.common_activation_budget import BudgetTestCase
@@ -29,6 +31,22 @@ class TestInductorModel(BudgetTestCase):
             model = InductorModel(channels_last)
             self.assertEqual(model.copies_view(view), channels_last)
             self.assertEqual(model.is_inlined(neg, [view], [neg], 1), not channels_last)
+
+    def test_random_numbers_are_stored_if_their_mask_has_two_readers(self):
+        def joint(x, seed, tangents_1):
+            mask = inductor_prims.random([64], seed, "rand") > 0.5
+            return [mask * x], [mask * tangents_1, None]
+
+        inputs = torch.ones(64), torch.tensor(0), torch.ones(64)
+        module = make_fx(joint, tracing_mode="fake")(*inputs)
+        module.graph.set_codegen(torch.fx.graph.CodeGen())
+        *_, tangent = module.graph.find_nodes(op="placeholder")
+        tangent.target = "tangents_1"
+        node_info = partitioners.classify_nodes(module, [], 1)
+        ops = BufferGraph(module.graph, node_info, InductorModel(False)).ops
+        (draw,) = (op for op in ops if "random" in op.node.name)
+        self.assertTrue(draw.inlined_in_forward)
+        self.assertFalse(draw.inlined_in_backward)
 
     def test_inlining_stops_where_inductors_config_says(self):
         graph = make_fx(lambda x: x.neg().abs(), tracing_mode="fake")(

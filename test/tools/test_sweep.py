@@ -110,10 +110,15 @@ class TestCommands(TestCase):
         self.assertIn("dp at 0.5: gradient error 5.0e-01 is above 0.01", out)
 
     def test_demo_model_trains_and_has_layers_and_a_head_for_the_expert(self):
-        with mock.patch("torch_knapsack.sweep._arms") as arms:
+        # Only the loop runs in this process, and so has the one layer.
+        with (
+            mock.patch("torch_knapsack.sweep._arms") as arms,
+            mock.patch("torch_knapsack.demo_models._LAYERS", 1),
+        ):
             arms.return_value = [Arm(), Arm(checkpoint=True, sliced_loss=True)]
-            code, _, err = self.main("demo --seq-len 64 --output demo.csv")
+            code, out, err = self.main("demo --seq-len 64 --output demo.csv")
         self.assertEqual(code, 0, err)
+        self.assertIn("MemoryLimit on cpu, settled after step 5", out)
         eager, hand = self.rows("demo.csv")
         self.assertLess(int(hand["peak_bytes"]), int(eager["peak_bytes"]) / 2)
         self.assertLess(float(hand["gradient_error"]), 1e-5)

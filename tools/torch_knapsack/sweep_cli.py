@@ -133,7 +133,7 @@ def _check_environment(args: argparse.Namespace) -> None:
 
 def _demo(args: argparse.Namespace) -> int:
     _check_environment(args)
-    from . import demo_models, sweep
+    from . import demo_loop, demo_models, sweep
 
     if args.model is None:
         shape = (args.batch_size or 8, args.seq_len)
@@ -145,7 +145,9 @@ def _demo(args: argparse.Namespace) -> int:
         build = functools.partial(demo_models.hugging_face_step, args.model, *shape)
         title, preload = args.model, ["transformers.modeling_utils"]
     title += f", {shape[0]} x {shape[1]} tokens, training mode"
-    return sweep.run(args, build, title, checkpoint=True, preload=preload, expert=True)
+    code = sweep.run(args, build, title, checkpoint=True, preload=preload, expert=True)
+    demo_loop.run(build, args.backend)
+    return code
 
 
 def _sweep(args: argparse.Namespace) -> int:

@@ -154,6 +154,10 @@ class InductorModel(BackendModel):
         # On the CPU, consecutive loops are one C++ function.
         return _is_fusible(node) and _writes_on_cpu(node)
 
+    def is_computed_once(self, node: fx.Node) -> bool:
+        # A dropout mask that backward draws again is kept as these floats.
+        return str(op_packet(node)) == "prims.inductor_random"
+
     def is_inlined(
         self,
         node: fx.Node,

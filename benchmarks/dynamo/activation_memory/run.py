@@ -4,6 +4,7 @@
     python run.py check --device cuda
     python run.py finetune
     python run.py longest --memory 80GB
+    python run.py loop --only whole ddp
     python run.py planning --stock-partitioners unpatched/partitioners.py
     python run.py report activation_memory.csv --plot peak.png
     python run.py step-time --only llama
@@ -17,6 +18,7 @@ import check
 import finetune
 import harness
 import longest
+import loop
 import planning
 import report
 import step_time
@@ -28,6 +30,7 @@ def main(argv: list[str]) -> int:
         "check": check.main,
         "finetune": finetune.main,
         "longest": longest.main,
+        "loop": loop.main,
         "planning": planning.main,
         "report": report.main,
         "step-time": step_time.main,

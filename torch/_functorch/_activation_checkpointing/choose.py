@@ -12,6 +12,7 @@ first hands in a ``Partitioner``, and the second attaches a ``BackendModel``.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from dataclasses import dataclass, replace
 from typing import Any, TYPE_CHECKING
@@ -22,6 +23,7 @@ from torch._functorch._activation_checkpointing.budget.strategy import (
     KnapsackSearch,
     plan_for_saved_bytes,
 )
+from torch._functorch._activation_checkpointing.compat import assuming_sizes
 from torch._functorch._activation_checkpointing.emit import emit, finish_graphs
 from torch._functorch._activation_checkpointing.graph.backend import backend_of
 from torch._functorch._activation_checkpointing.graph.flops import (
@@ -38,19 +40,31 @@ from torch._functorch._activation_checkpointing.graph.rewrites import (
 from torch._functorch._activation_checkpointing.graph.tangents import (
     mark_optional_tangents,
 )
+from torch._functorch._activation_checkpointing.peak.size_bounds import (
+    bound_sizes,
+    sizes_to_plan_for,
+)
 from torch._functorch._activation_checkpointing.peak.strategy import (
     default_fits,
+    LimitOutOfReach,
     plan_for_peak,
 )
 from torch._functorch._activation_checkpointing.peak_limit import get_peak_limit
-from torch._functorch._activation_checkpointing.plan import Plan, Problem, Target
+from torch._functorch._activation_checkpointing.plan import (
+    active_decider,
+    Plan,
+    Problem,
+    Target,
+)
 from torch._functorch._activation_checkpointing.profiler import profile_node
 from torch._functorch._activation_checkpointing.report import report
 from torch._functorch._activation_checkpointing.settings import check_budget_settings
 
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Mapping
+
+    import sympy
 
     from torch import fx
     from torch._functorch._activation_checkpointing.graph.values import NodeInfo
@@ -101,9 +115,13 @@ def choose_saved_values(
         get_peak_limit(),
         config.activation_memory_tiling,
     )
+    # The body of a higher-order op has no descriptors, and keeps to the settings.
+    decider = active_decider() if "desc" in joint_graph.output_node().meta else None
+    if decider:
+        target = Target("peak_aware", 1, tiling=target.tiling)
 
     plans_peak = target.solver == "peak_aware" and (
-        budget < 1 or target.peak_limit_bytes
+        budget < 1 or target.peak_limit_bytes or decider
     )
     # A bundled cache entry must hold backward as it will run.
     if plans_peak and not (
@@ -123,14 +141,40 @@ def choose_saved_values(
         is_priced,
     )
 
+    if not target.peak_limit_bytes:
+        return _plan_and_emit(problem, target, partitioner, decider)
+
+    # A limit holds up to the dynamic sizes that were planned for, and guards say so.
+    def emit_for(sizes: Mapping[sympy.Symbol, int]) -> FinalValues:
+        with assuming_sizes(sizes):
+            saved = _plan_and_emit(problem.afresh(), target, partitioner)
+        bound_sizes(node_info, sizes)
+        return saved
+
+    *wanted, needed = sizes_to_plan_for(problem, target.peak_limit_bytes)
+    for sizes in wanted:
+        with contextlib.suppress(LimitOutOfReach):
+            return emit_for(sizes)
+    return emit_for(needed)
+
+
+def _plan_and_emit(
+    problem: Problem,
+    target: Target,
+    partitioner: Partitioner,
+    decider: Callable[[Problem], Plan] | None = None,
+) -> FinalValues:
     # Where the default plan will do, the graph is left as it is.
-    if budget == 1 and default_fits(problem, target.peak_limit_bytes):
+    limit_bytes = target.peak_limit_bytes
+    if not decider and target.budget == 1 and default_fits(problem, limit_bytes):
         saved = problem.default_saved
         plan = Plan(saved, problem.order_on_demand(saved))
     else:
-        if expose_random_masks(joint_graph, node_info):
+        if expose_random_masks(problem.joint_graph, problem.node_info):
             problem = replace(problem)
-        if target.solver == "peak_aware":
+        if decider:
+            plan = decider(problem)
+        elif target.solver == "peak_aware":
             plan = plan_for_peak(problem, target)
         else:
             plan = plan_for_saved_bytes(

@@ -1,6 +1,11 @@
 """What differs between the releases of PyTorch that this package runs on."""
 
+import contextlib
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any
+
+import sympy
 
 import torch
 from torch.fx.experimental import symbolic_shapes
@@ -12,9 +17,28 @@ _HINT = getattr(symbolic_shapes, "optimization_hint", None) or getattr(  # noqa:
 )
 
 
+_assumed: ContextVar[dict[sympy.Symbol, sympy.Integer]] = ContextVar("assumed_sizes")
+
+
+@contextlib.contextmanager
+def assuming_sizes(sizes: Mapping[sympy.Symbol, int]) -> Iterator[None]:
+    """Plan for these values of dynamic sizes, in place of the example input's."""
+    token = _assumed.set({symbol: sympy.Integer(n) for symbol, n in sizes.items()})
+    try:
+        yield
+    finally:
+        _assumed.reset(token)
+
+
 def size_hint(size: int | torch.SymInt) -> int:
-    """The value of a dynamic size in the example input, without a guard."""
-    return size if isinstance(size, int) else _HINT(size, fallback=4096)
+    """The value of a dynamic size that is planned for, without a guard."""
+    if isinstance(size, int):
+        return size
+    if assumed := _assumed.get(None):
+        value = size.node.expr.xreplace(assumed)
+        if value.is_number:
+            return int(value)
+    return _HINT(size, fallback=4096)
 
 
 def realize_threshold(inductor_config: Any, what: str, on_cpu: bool) -> int:

@@ -1,5 +1,6 @@
 """The ``activation_memory_peak_limit`` setting."""
 
+import math
 import numbers
 import re
 from fractions import Fraction
@@ -26,7 +27,9 @@ def parse_bytes(value: object) -> int:
             if match[2] or amount.denominator == 1:
                 nbytes = int(amount)
     elif isinstance(value, float):
-        nbytes = int(value) if value.is_integer() else 0
+        # 0.9 * total_memory has a fraction too, but is far above any share.
+        is_size = value.is_integer() or 1024 < value < math.inf
+        nbytes = int(value) if is_size else 0
     elif isinstance(value, numbers.Integral) and not isinstance(value, bool):
         nbytes = int(value)
     if nbytes <= 0:

@@ -1,17 +1,21 @@
-"""The values that pass through planning, and the hook for observing its result."""
+"""The values that pass through planning, and the hooks to decide or observe a plan."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections import OrderedDict
-from dataclasses import dataclass, field
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
 from typing import Any, TYPE_CHECKING
 
+from torch import fx
 from torch._functorch._activation_checkpointing.graph.buffers import BufferGraph
 from torch._functorch._activation_checkpointing.graph.flops import (
     count_flops,
     is_costly,
 )
+from torch._functorch._activation_checkpointing.graph.phases import Phases
 from torch._functorch._activation_checkpointing.graph.rewrites import (
     find_mutated_inputs,
 )
@@ -27,9 +31,8 @@ from torch.utils.hooks import RemovableHandle
 
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable
+    from collections.abc import Callable, Iterable, Iterator
 
-    from torch import fx
     from torch._functorch._activation_checkpointing.graph.backend import BackendModel
     from torch._functorch._activation_checkpointing.graph.values import NodeInfo
     from torch._functorch._activation_checkpointing.summary import PlanSummary
@@ -72,6 +75,28 @@ class Problem:
     is_priced: Callable[[fx.Node], bool]
     # Whether the caller is taken to free forward's outputs before backward.
     outputs_dropped: bool = False
+    # A gain of so few bytes is not worth a tile. The default is two pages.
+    negligible_bytes: int = 8192
+
+    def afresh(self) -> Problem:
+        """The same graph with nothing derived yet, to be planned at other sizes."""
+        estimate = getattr(self.estimate_runtime, "__wrapped__", self.estimate_runtime)
+        return replace(self, estimate_runtime=functools.cache(estimate))
+
+    def copy(self) -> Problem:
+        """A Problem on a graph of its own, which emitting a plan leaves as it is."""
+        graph = fx.Graph(owning_module=self.joint_graph.owning_module)
+        copies: dict[fx.Node, fx.Node] = {}
+        for node in self.joint_graph.nodes:
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+        return replace(
+            self.afresh(),
+            joint_graph=graph,
+            node_info=Phases.of_rewritten(
+                graph, self.joint_graph, self.node_info, copies
+            ),
+            default_saved=tuple(copies[node] for node in self.default_saved),
+        )
 
     @functools.cached_property
     def buffers(self) -> BufferGraph:
@@ -170,6 +195,23 @@ class Plan:
         """The ``Loop`` of each region that runs in tiles, forward's first."""
         nodes = self.draft.joint_graph.nodes if self.draft else ()
         return tuple(node.meta[LOOP] for node in nodes if LOOP in node.meta)
+
+
+_decider: ContextVar[Callable[[Problem], Plan]] = ContextVar("plan_decider")
+
+
+@contextlib.contextmanager
+def decided_by(decider: Callable[[Problem], Plan]) -> Iterator[None]:
+    """Let ``decider`` plan what is compiled meanwhile, in place of the settings."""
+    token = _decider.set(decider)
+    try:
+        yield
+    finally:
+        _decider.reset(token)
+
+
+def active_decider() -> Callable[[Problem], Plan] | None:
+    return _decider.get(None)
 
 
 _observers: OrderedDict[int, tuple[Callable[[Plan], object], Callable[[], bool]]] = (

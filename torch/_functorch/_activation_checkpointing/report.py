@@ -92,7 +92,7 @@ def report(problem: Problem, target: Target, plan: Plan) -> None:
         plan = replace(plan, summary=summarize(problem, target, plan))
         for observer in observers:
             observer(plan)
-    if problem.outputs_dropped:
+    if problem.outputs_dropped and target.peak_limit_bytes:
         warning_once(
             log,
             "activation_memory_peak_limit can be met only if the tensors that the graph "

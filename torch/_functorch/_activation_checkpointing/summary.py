@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 
-def _format_bytes(nbytes: int) -> str:
+def format_bytes(nbytes: int) -> str:
     for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
         if nbytes >= scale:
             return f"{nbytes / scale:.1f} {unit}"
@@ -31,24 +31,24 @@ class PlanSummary:
     untiled: tuple[tuple[int, str], ...] = ()
 
     def __str__(self) -> str:
-        saved = _format_bytes(self.saved_bytes)
+        saved = format_bytes(self.saved_bytes)
         if self.budget_bytes is not None:
-            saved += f" of {_format_bytes(self.budget_bytes)} allowed"
+            saved += f" of {format_bytes(self.budget_bytes)} allowed"
         proof = {True: "proved", False: "not proved", None: "no search was needed"}
         lines = [
             f"Activation memory plan: budget {self.budget}, solver {self.solver}",
             f"  saved: {saved}",
-            f"  predicted peak: {_format_bytes(self.predicted_peak_bytes)}, "
+            f"  predicted peak: {format_bytes(self.predicted_peak_bytes)}, "
             f"in {self.peak_location}",
             f"  recomputed: {self.recomputed_flops / max(self.forward_flops, 1):.1%} "
             "of forward FLOPs",
             f"  optimum: {proof[self.proved_optimal]}",
             "  largest saved tensors:" + ("" if self.largest_saved else " none"),
         ]
-        lines += [f"    {_format_bytes(n)} {what}" for n, what in self.largest_saved]
+        lines += [f"    {format_bytes(n)} {what}" for n, what in self.largest_saved]
         if self.tiled:
             lines += ["  in tiles:", *(f"    {region}" for region in self.tiled)]
         if self.untiled:
             lines.append("  could not be tiled:")
-            lines += [f"    {_format_bytes(n)} {what}" for n, what in self.untiled]
+            lines += [f"    {format_bytes(n)} {what}" for n, what in self.untiled]
         return "\n".join(lines)

@@ -6,6 +6,7 @@ predicts, so the same code measures eager mode, ``torch.utils.checkpoint`` and a
 allocates too.
 """
 
+import contextlib
 import gc
 import math
 import weakref
@@ -33,7 +34,10 @@ def peak_bytes(step: Callable[[], object], device: str | torch.device = "cpu") -
     device = torch.device(device)
     gc.collect()
     if device.type == "cpu":
-        return _cpu_peak_bytes(step)
+        peaks: list[int] = []
+        with cpu_peak(peaks, {}):
+            step()
+        return peaks[0]
     if device.type != "cuda":
         raise ValueError(f"peak memory is measured on cpu or cuda, not on {device}")
     torch.cuda.synchronize(device)
@@ -44,10 +48,16 @@ def peak_bytes(step: Callable[[], object], device: str | torch.device = "cpu") -
     return torch.cuda.max_memory_allocated(device) - before
 
 
-def _cpu_peak_bytes(step: Callable[[], object]) -> int:
-    profile = torch.autograd.profiler.profile(profile_memory=True)
-    with profile:
-        step()
+@contextlib.contextmanager
+def cpu_peak(peaks: list[int], size_at: dict[int, int]) -> Iterator[None]:
+    """Append the peak of a block that starts with memory at these addresses."""
+    with (profile := torch.autograd.profiler.profile(profile_memory=True)):
+        # An event for each op would take longer than the ops.
+        torch.autograd._enable_record_function(False)
+        try:
+            yield
+        finally:
+            torch.autograd._enable_record_function(True)
     if profile.kineto_results is None:
         raise RuntimeError("the profiler recorded nothing; is another one running?")
 
@@ -63,15 +73,14 @@ def _cpu_peak_bytes(step: Callable[[], object]) -> int:
 
     # Frees are matched by address. For a block that predates the step, the profiler
     # reports nothing or a size left over from an earlier profile.
-    size_at: dict[int, int] = {}
-    live = peak = 0
+    live = peak = sum(size_at.values())
     for _, address, size in sorted(allocations):
         live -= size_at.pop(address, 0)
         if size > 0:
             size_at[address] = size
             live += size
             peak = max(peak, live)
-    return peak
+    peaks.append(peak)
 
 
 def saved_bytes(forward: Callable[[], _T], exclude: Iterable[Tensor]) -> tuple[_T, int]:
@@ -144,7 +153,7 @@ def _attention_flops(query: Tensor, key: Tensor, value: Tensor) -> int:
     return 2 * scores * (query.shape[-1] + value.shape[-1])
 
 
-class _FlopCount(TorchDispatchMode):
+class FlopCount(TorchDispatchMode):
     """Adds up matmuls, convolutions and attention.
 
     ``FlopCounterMode`` does not fit: it decomposes the operators that it does not
@@ -196,9 +205,9 @@ class StepFlops(NamedTuple):
 
 def eager_flops(forward: Callable[[], Tensor]) -> StepFlops:
     """Run an eager ``forward`` and its loss's backward, and count the FLOPs of each."""
-    with _FlopCount() as in_forward:
+    with FlopCount() as in_forward:
         loss = forward()
-    with _FlopCount() as in_backward:
+    with FlopCount() as in_backward:
         loss.backward()
     return StepFlops(in_forward.flops, in_backward.flops)
 
@@ -222,7 +231,7 @@ def recomputed_share(loss: Tensor, eager: StepFlops) -> float:
     step with nothing recomputed. Matmuls that Inductor generates itself, as under
     ``max_autotune``, bypass the dispatcher and are missed.
     """
-    with _FlopCount() as in_backward:
+    with FlopCount() as in_backward:
         loss.backward()
     if eager.forward == 0:
         return 0.0

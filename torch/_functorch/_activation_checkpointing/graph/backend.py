@@ -212,6 +212,10 @@ class BackendModel:
         """Whether ``node`` runs in one call with its neighbours, freeing nothing."""
         return False
 
+    def is_computed_once(self, node: fx.Node) -> bool:
+        """Whether ``node`` is stored if what is made from it has several readers."""
+        return False
+
     def is_inlined(
         self,
         node: fx.Node,

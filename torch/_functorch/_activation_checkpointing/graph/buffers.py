@@ -138,6 +138,11 @@ class BufferGraph:
     def _find_inlined(self, forward_only: bool) -> Iterator[Op]:
         # For each inlined buffer, its expression: the nodes inside, and those loaded.
         expressions: dict[int, tuple[OrderedSet[fx.Node], OrderedSet[fx.Node]]] = {}
+
+        def readers_of(op: Op) -> list[Op]:
+            found = (self.ops[i] for w in op.writes for i in self.buffers[w].readers)
+            return [reader for reader in found if reader.in_forward or not forward_only]
+
         for op in self.ops:
             if len(op.writes) != 1 or (forward_only and not op.in_forward):
                 continue
@@ -152,11 +157,10 @@ class BufferGraph:
                     loaded |= expression[1]
                 elif isinstance(arg.meta.get("val"), torch.Tensor):
                     loaded.add(arg)
-            readers = [
-                self.ops[reader].node
-                for reader in result.readers
-                if self.ops[reader].in_forward or not forward_only
-            ]
+            if self._backend.is_computed_once(op.node):
+                if sum(len(readers_of(reader)) for reader in readers_of(op)) > 1:
+                    continue
+            readers = [reader.node for reader in readers_of(op)]
             if self._backend.is_inlined(op.node, readers, inside, len(loaded)):
                 expressions[op.writes[0]] = inside, loaded
                 yield op

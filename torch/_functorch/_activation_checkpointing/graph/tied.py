@@ -61,7 +61,9 @@ def _add_rows(total: fx.Node, head: fx.Node, rows: fx.Node) -> None:
     add = functools.partial(add_op, total.graph, total)
     indices = add(aten.reshape.default, get_argument(rows, "indices"), [-1])
     gradient = get_argument(rows, "grad_output")
-    gradient = add(aten.flatten.using_ints, add(aten.unsqueeze.default, gradient, 0), 0, -2)
+    gradient = add(
+        aten.flatten.using_ints, add(aten.unsqueeze.default, gradient, 0), 0, -2
+    )
     if (padding := get_argument(rows, "padding_idx")) >= 0:
         padded = add(aten.unsqueeze.default, add(aten.eq.Scalar, indices, padding), 1)
         gradient = add(aten.masked_fill.Scalar, gradient, padded, 0)

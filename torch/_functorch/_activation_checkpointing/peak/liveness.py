@@ -152,6 +152,9 @@ class LivenessModel:
         self._last_step = 2 * n
         self._never = 2 * n + 1
         self._timeline = _Timeline(2 * n + 2, self._stride)
+        # No op runs at this time. Forward has returned, and backward has not begun.
+        self._between = n * self._stride - 1
+        self._reserved = (0, 0, 0)
         # Per op: its step in backward, and when it lets go of its inputs there.
         self._step = [self._never] * n
         self._release = [0] * n
@@ -198,6 +201,26 @@ class LivenessModel:
         """The most live bytes, over the whole step or an inclusive range of steps."""
         return self._timeline.peak_between(*steps) if steps else self._timeline.peak()
 
+    def reserve(self, forward: int, between: int, backward: int) -> None:
+        """Count so many more bytes as live in each phase, to give each its own limit."""
+        times = 0, self._between - 1, self._between + 1, self._never * self._stride
+        wanted = forward, between, backward
+        for start, stop, old, new in zip(times, times[1:], self._reserved, wanted):
+            self._hold(start, stop, new - old)
+        self._reserved = wanted
+
+    def phase_bytes(self) -> tuple[int, int, int]:
+        """Forward's peak, what it leaves alive, and backward's peak; none reserved."""
+        self.reserve(0, 0, 0)
+        n = self._num_ops
+        between = sum(
+            buffer.nbytes
+            for buffer, lives in zip(self.graph.buffers, self._lives)
+            if any(start <= self._between < stop for start, stop in lives)
+        )
+        forward = self.peak_bytes((0, max(n - 1, 0)))
+        return forward, between, self.peak_bytes((n, self._last_step))
+
     def peak_during(self, nodes: Sequence[fx.Node]) -> int:
         """The most live bytes while ``nodes``, a run of forward or of backward, run."""
         first, last = (self.graph.op_of[node] for node in (nodes[0], nodes[-1]))
@@ -207,7 +230,9 @@ class LivenessModel:
 
     def peak(self) -> Peak:
         step, offset = divmod(self._timeline.peak_time(), self._stride)
-        op = self.graph.ops[offset // 2] if self.peak_bytes() else None
+        # Reserved bytes can put the peak at a time when no op runs.
+        at_an_op = self.peak_bytes() and offset // 2 < self._num_ops
+        op = self.graph.ops[offset // 2] if at_an_op else None
         if op is None or step < self._num_ops:
             phase = "forward"
         else:
@@ -309,7 +334,7 @@ class LivenessModel:
                 stop = last if kept else self._forward_stop[written]
                 if buffer.held_from_forward:
                     dropped = self.graph.outputs_dropped
-                    stop = max(stop, self._num_ops * stride) if dropped else end_of_time
+                    stop = max(stop, self._between - 1) if dropped else end_of_time
                 lives = ((index * stride + 2 * index, stop),)
             if runs and op.inlined_in_backward:
                 release = max(release, last)

@@ -178,6 +178,17 @@ class PeakPlanner:
             return False
         return True
 
+    def sparse_starts(self) -> list[list[int]]:
+        """Saved sets that take no search: the narrow points, and as little as can be."""
+        ops, buffers = self.graph.ops, self.graph.buffers
+        starts = []
+        for dropped in (self._off_narrow_points, self._widest_first):
+            gone = {i for i in dropped if ops[buffers[i].writer].recomputable}
+            starts.append(
+                [i for i, buf in enumerate(buffers) if buf.saveable and i not in gone]
+            )
+        return starts
+
     def start_from(self, saved: Iterable[fx.Node]) -> float:
         """Take over a plan that was found elsewhere, and return its peak."""
         buffers = self.graph.buffers

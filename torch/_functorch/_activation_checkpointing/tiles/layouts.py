@@ -42,10 +42,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-# A gain below this share of the gradients and the kept results is not worth a tile,
-# and nor is one of two pages.
+# A gain below this share of the gradients and the kept results is not worth a tile.
 _LEAST_GAIN = 0.01
-_LEAST_GAIN_BYTES = 8192
 # A rung ends at a block that is at most this share of the last rung's height.
 _RUNG = 0.6
 # The last rung but one pays this many times the usual price for a byte.
@@ -66,7 +64,7 @@ class Layouts:
         ops = {op.node: op for op in BufferGraph(graph, phases, problem.backend).ops}
         gradients = filter(phases.is_required_bw, program.returned)
         floor_bytes = sum(map(program.nbytes, [*gradients, *self.blocks.kept]))
-        least_gain_bytes = max(int(_LEAST_GAIN * floor_bytes), _LEAST_GAIN_BYTES)
+        least_gain_bytes = max(int(_LEAST_GAIN * floor_bytes), problem.negligible_bytes)
         self._options: dict[Block, list[Option]] = {}
         for kind in OrderedSet(block.kind for block in self.blocks.all):
             finder = OptionFinder(program, ops, problem.backend, kind, least_gain_bytes)

@@ -1,0 +1,187 @@
+# Owner(s): ["module: functorch"]
+import re
+import warnings
+from unittest import mock
+
+import torch
+from torch._functorch._activation_checkpointing.peak import frontier
+from torch.testing._internal.common_memory_limit import (
+    a_third_of_the_way,
+    MemoryLimitTestCase,
+    Model,
+    tokens,
+    train,
+)
+from torch.testing._internal.common_utils import (
+    instantiate_parametrized_tests,
+    parametrize,
+    run_tests,
+)
+from torch.utils._memory_limit import allocator
+from torch.utils._python_dispatch import _get_current_dispatch_mode
+from torch.utils.memory_limit import MemoryLimit
+
+
+def compiled(per_layer=False, **options):
+    model = Model(**options)
+    for module in model.layers if per_layer else [model]:
+        module.compile(backend="aot_eager")
+    return model
+
+
+@instantiate_parametrized_tests
+class TestLoops(MemoryLimitTestCase):
+    @parametrize("loop", ["per_layer", "breaks", "accumulation"])
+    def test_limit_holds_from_the_first_step_and_its_room_is_used(self, loop):
+        batches = 2 if loop == "accumulation" else 1
+        nbytes = a_third_of_the_way(1024, batches=batches)
+        expected = train(Model(), [1024] * 4, batches=batches)
+        model = compiled(loop == "per_layer", breaks=loop == "breaks")
+        run = train(model, [1024] * 4, limit := MemoryLimit(nbytes), batches)
+        self.assertLessEqual(max(run.peaks), nbytes)
+        self.assertGreater(run.peaks[-1], 1.2 * run.peaks[1])
+        self.assertEqual(limit.peak_bytes, run.peaks[-1], atol=0, rtol=0.02)
+        self.assertEqual(run.losses, expected.losses, atol=0, rtol=1e-5)
+        self.assertTrue(limit.settled)
+
+    def test_lengths_that_vary_keep_the_limit_with_few_compiles(self):
+        nbytes = a_third_of_the_way(1024) * 2 // 3
+        lengths = [256, 512, 128, 300, 1024, 1024, 1024, 1024, 1024, 700, 200]
+        run = train(compiled(depth=2), lengths, MemoryLimit(nbytes))
+        self.assertLessEqual(max(run.peaks), nbytes)
+        self.assertGreater(run.peaks[8], 1.2 * run.peaks[4])
+        self.assertLessEqual(sum(run.compiles), 6)
+        self.assertEqual(run.compiles[-2:], [0, 0])
+
+    def test_more_calls_than_were_planned_for_keep_the_limit(self):
+        model, limit = compiled(depth=2), MemoryLimit("6MiB")
+        train(model, [1024] * 3, limit)
+        calls = torch.nn.Module()
+        calls.inner, calls.forward = model, lambda x: sum(model(x) for _ in range(3))
+        self.assertLessEqual(max(train(calls, [1024] * 4, limit).peaks), 6 * 2**20)
+
+    def test_wrong_prediction_is_tightened(self):
+        def too_low(model, heights=frontier._heights):
+            return frontier.Heights(*(int(0.8 * n) for n in heights(model)))
+
+        with mock.patch.object(frontier, "_heights", too_low):
+            run = train(compiled(depth=3), [1024] * 6, MemoryLimit("4MiB"))
+        self.assertLessEqual(run.peaks[-1], 4 * 2**20)
+        self.assertGreater(run.peaks[-1], 1.5 * run.peaks[1])
+
+    def test_settled_step_is_not_watched_and_evaluation_changes_nothing(self):
+        model, limit = compiled(depth=1), MemoryLimit("1GiB")
+        train(model, [64] * 3, limit)
+        with limit, torch.no_grad():
+            self.assertIsNone(_get_current_dispatch_mode())
+            loss = model(tokens(4096))
+        with torch.no_grad():
+            self.assertEqual(loss, model.forward(tokens(4096)))
+        self.assertTrue(limit.settled)
+
+    def test_step_that_raises_leaves_the_limit_usable(self):
+        model, limit = compiled(depth=1), MemoryLimit("1GiB")
+        with self.assertRaisesRegex(KeyError, "bad batch"), limit:
+            model(tokens(64))
+            raise KeyError("bad batch")
+        self.assertIsNone(_get_current_dispatch_mode())
+        train(model, [64] * 3, limit)
+        self.assertTrue(limit.settled)
+
+    def test_allocator_has_room_for_what_it_holds_and_strands(self):
+        held = 2**20
+
+        def statistics(device):
+            live = limit._loop._ledger
+            nbytes = sum(entry.nbytes for entry in live.entries.values()) + held
+            return allocator.Statistics(nbytes, 2**40, 2**19)
+
+        limit = MemoryLimit(5 * 2**20)
+        with mock.patch.object(allocator, "statistics", statistics):
+            run = train(compiled(depth=3), [1024] * 4, limit)
+        self.assertLessEqual(max(run.peaks), 5 * 2**20 - held - 2**19)
+        self.assertRegex(str(limit), r"left for the allocator +512.0 KiB")
+        self.assertRegex(str(limit), r"workspaces and rounding +1.0 MiB")
+
+
+@instantiate_parametrized_tests
+class TestMessages(MemoryLimitTestCase):
+    def test_refusal_gives_a_total_that_can_be_met(self):
+        with self.assertRaisesRegex(torch.OutOfMemoryError, "weights") as caught:
+            train(compiled(depth=1), [512] * 2, MemoryLimit("100KiB"))
+        lowest = int(re.search(r"\((\d+) bytes\)", str(caught.exception))[1])
+        del caught
+        run = train(compiled(depth=1), [512] * 4, MemoryLimit(int(1.02 * lowest)))
+        self.assertEqual(max(run.peaks), lowest, atol=0, rtol=0.03)
+
+    def test_without_strict_it_warns_once_at_the_users_line_and_goes_on(self):
+        model, limit = compiled(depth=1), MemoryLimit("10KiB", strict=False)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            for _ in range(4):
+                with limit:
+                    model(tokens(64)).backward()
+        ours = [w.filename for w in caught if "cannot be met" in str(w.message)]
+        self.assertEqual(ours, [__file__])
+        self.assertTrue(limit.settled)
+
+    def test_it_says_when_little_or_nothing_is_compiled(self):
+        with self.assertWarnsRegex(UserWarning, "nothing in this step was compiled"):
+            train(Model(), [8], MemoryLimit("1GiB"))
+        model = Model()
+        model.layers[0].compile(backend="aot_eager")
+        with self.assertWarnsRegex(UserWarning, "78% of forward's FLOPs ran in eager"):
+            train(model, [8], MemoryLimit("1GiB"))
+
+    def test_table(self):
+        train(compiled(depth=1), [1024] * 3, limit := MemoryLimit("1GiB"))
+        self.assertExpectedInline(
+            str(limit),
+            """\
+MemoryLimit on cpu, settled after step 3
+limit                                             1.0 GiB
+measured peak                                     3.1 MiB
+  weights                                        65.4 KiB
+  optimizer state                               130.8 KiB
+  gradients                                           0 B
+  eager code, and inputs and outputs of graphs    8.0 KiB
+  activations                                     1.9 MiB
+    layers.*                                    640.0 KiB
+    Model.forward                               512.0 KiB
+    layers.*.up                                 512.0 KiB
+    layers.*.norm                               136.0 KiB
+    table                                       128.0 KiB
+  working memory of the running graph             1.0 MiB
+
+graph                calls  stages  saved per call  recomputed  tiled regions
+Model.forward [0/0]      1       1         1.9 MiB          0%              0""",
+        )
+
+    @parametrize("per_layer", [False, True])
+    def test_table_mentions_checkpoints_that_the_limit_does_not_need(self, per_layer):
+        model = compiled(per_layer, depth=2, checkpoints=True)
+        train(model, [64] * 3, limit := MemoryLimit("1GiB"))
+        self.assertIn("checkpoint() recomputes more than this limit needs", str(limit))
+
+    def test_limit_is_bytes_a_size_or_a_share(self):
+        for given, expected in [
+            (2**30, "1.0 GiB"),
+            (0.9 * (2**31 + 1), "1.8 GiB"),
+            (" 70 gib ", "70.0 GiB"),
+            ("25 %", "2.0 GiB"),
+        ]:
+            with mock.patch.object(allocator, "total_bytes", return_value=2**33):
+                with MemoryLimit(given) as limit:
+                    pass
+            self.assertRegex(str(limit), rf"\nlimit +{expected}")
+        for given in (0, -1, 0.9, "70 gigs", "0%", "101%", None, True, float("nan")):
+            with self.assertRaisesRegex(ValueError, re.escape(repr(given))):
+                MemoryLimit(given)
+
+    def test_limits_do_not_nest(self):
+        with MemoryLimit("1GiB"), self.assertRaisesRegex(RuntimeError, "already"):
+            MemoryLimit("1GiB").__enter__()
+
+
+if __name__ == "__main__":
+    run_tests()

@@ -1,0 +1,68 @@
+# Owner(s): ["module: functorch"]
+
+import re
+import tempfile
+import warnings
+
+import peft
+import transformers
+from test_hf import llama, pad, rows
+from tool_fixtures import ROOT
+
+import torch
+import torch.distributed as dist
+from torch.testing._internal.common_memory_limit import MemoryLimitTestCase
+from torch.testing._internal.common_utils import (
+    instantiate_parametrized_tests,
+    parametrize,
+    run_tests,
+)
+from torch.utils.memory_limit import MemoryLimit
+from torch_knapsack.hf import limit_memory
+
+
+def examples(page):
+    text = (ROOT / page).read_text(encoding="utf-8")
+    return re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+
+
+EXAMPLES = examples("docs/fitting.md")
+
+
+@instantiate_parametrized_tests
+class TestManual(MemoryLimitTestCase):
+    def test_readme_starts_with_examples_that_are_run(self):
+        self.assertEqual(examples("README.md")[:2], [EXAMPLES[0], EXAMPLES[2]])
+
+    @parametrize("number", range(len(EXAMPLES)))
+    def test_example_trains_a_compiled_graph_under_its_limit(self, number):
+        source, model = EXAMPLES[number], llama()
+        folder = tempfile.TemporaryDirectory()
+        self.addCleanup(folder.cleanup)
+        args = transformers.TrainingArguments(folder.name, max_steps=1, use_cpu=True)
+        names = {
+            **globals(),
+            "args": args,
+            "dataset": rows(8),
+            "loader": [pad(rows(8))] * (2 if "batches" in source else 1),
+            "model": model,
+            "optimizer": torch.optim.AdamW(model.parameters()),
+            "trainer": transformers.Trainer(model, args, train_dataset=rows(8)),
+            "limit_memory": limit_memory,
+            "MemoryLimit": MemoryLimit,
+            "peft": peft,
+        }
+        if "Distributed" in source or "fsdp" in source:
+            dist.init_process_group(
+                "gloo", store=dist.HashStore(), rank=0, world_size=1
+            )
+            self.addCleanup(dist.destroy_process_group)
+        with torch.compiler.set_stance(force_backend="aot_eager"):
+            with warnings.catch_warnings():
+                warnings.filterwarnings("error", "MemoryLimit: nothing")
+                exec(source, names)
+        self.assertRegex(str(names["limit"]), r"after step 1\n(.*\n)+graph +calls")
+
+
+if __name__ == "__main__":
+    run_tests()

@@ -1,0 +1,110 @@
+"""One limit on the memory of a whole training step."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from typing import Any
+from typing_extensions import Self
+
+import torch
+from torch._functorch._activation_checkpointing.peak_limit import parse_bytes
+from torch.utils._memory_limit import allocator, hooks, report
+from torch.utils._memory_limit.loop import device_of_weights, Loop
+
+
+__all__ = ["MemoryLimit"]
+
+
+def _read_limit(limit: int | float | str) -> tuple[int, float]:
+    """A number of bytes, or else a share of the device."""
+    pattern = r"\s*(\d+\.?\d*|\.\d+)\s*%\s*"
+    if isinstance(limit, str) and (match := re.fullmatch(pattern, limit)):
+        if not 0 < float(match[1]) <= 100:
+            raise ValueError(f"MemoryLimit: {limit!r} is not above 0% and up to 100%")
+        return 0, float(match[1]) / 100
+    try:
+        return parse_bytes(limit), 0
+    except ValueError as error:
+        raise ValueError(
+            f"MemoryLimit: {error}. A share of the device is written as '90%'."
+        ) from None
+
+
+class MemoryLimit:
+    r"""Keep each training step within ``limit``, and recompute as little as that allows.
+
+    The limit covers every live tensor of this process on the device: weights, optimizer
+    state, gradients, eager code and all compiled graphs. The first two steps run on
+    plans that need the least memory, and are measured. Each graph that
+    :func:`torch.compile` made inside the ``with`` block is then compiled again, with
+    the fastest plan that fits. Printing the object shows what the peak consists of.
+
+    In a distributed job, every rank must enter the block equally often.
+
+    Args:
+        limit (int or str): bytes, a size such as ``"70GiB"``, or a share of the
+            device's memory such as ``"90%"``.
+        device (torch.device or str, optional): the device to limit. Default: the
+            accelerator that holds the parameters at the first step, or else the CPU.
+        strict (bool, optional): if ``False``, a limit that cannot be met gives a
+            warning in place of :class:`torch.OutOfMemoryError`. Default: ``True``.
+
+    Example::
+
+        >>> # xdoctest: +SKIP("needs a model and data")
+        >>> limit = MemoryLimit("70GiB")
+        >>> model = torch.compile(model)
+        >>> for batch in loader:
+        ...     with limit:
+        ...         model(**batch).loss.backward()
+        ...         optimizer.step()
+        ...         optimizer.zero_grad()
+        >>> print(limit)
+    """
+
+    def __init__(
+        self,
+        limit: int | float | str,
+        device: torch.device | str | int | None = None,
+        *,
+        strict: bool = True,
+    ) -> None:
+        self._limit, self._strict = limit, strict
+        self._nbytes, self._share = _read_limit(limit)
+        # An empty tensor gives "cuda" its index.
+        self._device = None if device is None else torch.empty(0, device=device).device
+        self._loop: Loop | None = None
+        self._step: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+
+    @property
+    def peak_bytes(self) -> int | None:
+        """The measured peak under the current plans; ``None`` before the first step."""
+        return self._loop.peak.nbytes if self._loop and self._loop.peak else None
+
+    @property
+    def settled(self) -> bool:
+        """Whether the plans are chosen and checked, so that steps are not measured."""
+        return self._loop is not None and self._loop.is_settled
+
+    @torch.compiler.disable
+    def __enter__(self) -> Self:
+        if hooks.active_loop is not None:
+            raise RuntimeError("MemoryLimit: a step under a limit is already running")
+        if self._loop is None:
+            device = self._device or device_of_weights()
+            nbytes = self._nbytes or int(self._share * allocator.total_bytes(device))
+            self._loop = Loop(device, nbytes, self._strict)
+        self._step = self._loop.step()
+        self._step.__enter__()
+        return self
+
+    @torch.compiler.disable
+    def __exit__(self, *exception: Any) -> None:
+        self._step.__exit__(*exception)
+
+    def __repr__(self) -> str:
+        return f"MemoryLimit({self._limit!r})"
+
+    def __str__(self) -> str:
+        return report.table(self._loop) if self._loop else f"{self!r}: no step has run"
