@@ -10,6 +10,7 @@ INSTANCES := $(abspath ../shared/knapsack_instances)
 VENV := build/venv-$(TORCH)
 BIN := $(abspath $(VENV))/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 LINT := PATH="$(BIN):$$PATH" lintrunner --all-files
 SERIES := PYTHONPATH=tools $(PYTHON) -m series
 
@@ -17,7 +18,7 @@ ifneq ($(wildcard $(INSTANCES)),)
 export KNAPSACK_INSTANCES ?= $(INSTANCES)
 endif
 
-.PHONY: demo test lint format typecheck patched edit patches \
+.PHONY: demo test test-slow lint format typecheck patched edit patches \
 	check-patches check-applies check-series check-cuda clean
 # The targets share one environment, which some patch and some revert.
 .NOTPARALLEL:
@@ -26,7 +27,10 @@ demo: patched
 	$(BIN)/torch-knapsack demo $(ARGS)
 
 test: $(VENV)/.test patched
-	$(BIN)/pytest -n 2 $(ARGS)
+	$(PYTEST) $(ARGS)
+
+test-slow: $(VENV)/.test patched
+	PYTORCH_TEST_WITH_SLOW=1 PYTORCH_TEST_SKIP_FAST=1 $(PYTEST) -r fE $(ARGS)
 
 lint: $(VENV)/.lint patched
 	$(LINT) $(ARGS)
@@ -53,7 +57,7 @@ check-applies:
 	$(SERIES) check-applies
 
 check-series: check-patches check-applies $(VENV)/.test
-	$(SERIES) check-tests $(BIN)/python $(ARGS)
+	PYTORCH_TEST_WITH_SLOW=1 $(SERIES) check-tests $(BIN)/python $(ARGS)
 
 # Uses the PyTorch of $(PYTHON) as it is installed, and sets nothing up.
 check-cuda:

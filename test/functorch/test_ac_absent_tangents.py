@@ -22,6 +22,8 @@ from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
     run_tests,
+    slowTest,
+    subtest,
 )
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -87,7 +89,11 @@ class TestAbsentTangents(BudgetTestCase):
 
     @parametrize(
         "backend,dynamic",
-        [("aot_eager", False), ("aot_eager", True), ("inductor", False)],
+        [
+            ("aot_eager", False),
+            ("aot_eager", True),
+            subtest(("inductor", False), decorators=[slowTest]),
+        ],
     )
     def test_any_outputs_may_get_gradients_in_any_step(self, backend, dynamic):
         model, inputs = LanguageModel(with_logits), batch(4, 128)

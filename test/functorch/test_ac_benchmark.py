@@ -14,6 +14,7 @@ from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
     run_tests,
+    slowTest,
     TestCase,
 )
 
@@ -48,6 +49,7 @@ class TestHarness(TestCase):
         tiny = "-d cpu -t 1 --backend aot_eager --only unet --layers 2 --batch-size 1"
         return self.main(*tiny.split(), *flags.split(), "--output", self.csv)
 
+    @slowTest
     def test_a_run_records_every_arm_and_resumes(self):
         flags = (
             "--training --performance --accuracy -n 1 --dropout 0.1 --peak-limits 1 "
@@ -82,6 +84,7 @@ class TestHarness(TestCase):
         )
 
     @needs("transformers")
+    @slowTest
     def test_planning_times_each_solver_at_each_depth(self):
         stock = ("--stock-partitioners", torch._functorch.partitioners.__file__)
         code, output = self.main("planning", "--layers", 1, *stock)
@@ -91,6 +94,7 @@ class TestHarness(TestCase):
         )
 
     @needs("transformers")
+    @slowTest
     def test_expert_sets_a_limit_that_peak_aware_keeps(self):
         flags = "-d cpu -t 1 --backend aot_eager --only llama --size real --layers 1 "
         flags += "--batch-size 2 --accuracy --solvers --baselines checkpoint "

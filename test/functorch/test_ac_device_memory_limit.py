@@ -8,12 +8,17 @@ from torch.testing._internal.common_memory_limit import (
     tokens,
     train,
 )
-from torch.testing._internal.common_utils import parametrize, run_tests
+from torch.testing._internal.common_utils import (
+    parametrize,
+    run_tests,
+    slowTest,
+    subtest,
+)
 from torch.utils.memory_limit import MemoryLimit
 
 
 class TestMemoryLimit(MemoryLimitTestCase):
-    @parametrize("backend", ["aot_eager", "inductor"])
+    @parametrize("backend", ["aot_eager", subtest("inductor", decorators=[slowTest])])
     def test_limit_holds_at_every_step(self, device, backend):
         # On a GPU, large enough to dwarf workspaces and the allocator's rounding.
         length = 1024 if device == "cpu" else 2**19

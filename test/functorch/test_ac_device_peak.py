@@ -3,7 +3,12 @@ import torch
 from torch.testing._internal.common_activation_budget import BudgetTestCase
 from torch.testing._internal.common_activation_peak import plan_and_measure, WORKLOADS
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
-from torch.testing._internal.common_utils import parametrize, run_tests
+from torch.testing._internal.common_utils import (
+    parametrize,
+    run_tests,
+    slowTest,
+    subtest,
+)
 
 
 def workload(name, device):
@@ -24,7 +29,7 @@ class TestPeak(BudgetTestCase):
             ("residual", "aot_eager", 1.03),
             ("tied_logits", "aot_eager", 1.03),
             ("unet", "aot_eager", 1.1),
-            ("residual", "inductor", 1.1),
+            subtest(("residual", "inductor", 1.1), decorators=[slowTest]),
         ],
         name_fn=lambda name, backend, _: f"{name}_{backend}",
     )

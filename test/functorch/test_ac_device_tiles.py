@@ -13,7 +13,13 @@ from torch.testing._internal.common_activation_tiles import (
     WIDTH,
 )
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
-from torch.testing._internal.common_utils import parametrize, run_tests, TestCase
+from torch.testing._internal.common_utils import (
+    parametrize,
+    run_tests,
+    slowTest,
+    subtest,
+    TestCase,
+)
 from torch.utils._activation_benchmark.measure import relative_error
 
 
@@ -48,7 +54,7 @@ class TestTiles(TestCase):
         self.assertLess(relative_error(actual.gradients, expected.gradients), tolerance)
         self.assertLess(actual.peak_bytes, share * expected.peak_bytes)
 
-    @parametrize("dynamic", [False, True])
+    @parametrize("dynamic", [False, subtest(True, decorators=[slowTest])])
     def test_loss_under_inductor_is_eagers(self, device, dynamic):
         model, inputs = workload(device, cross_entropy if dynamic else everything)
         actual = train(model, inputs, 0.0, "inductor", dynamic=dynamic)
@@ -71,7 +77,7 @@ class TestTiles(TestCase):
             error = relative_error([ours], [right])
             self.assertLessEqual(error, 2 * relative_error([theirs], [right]))
 
-    @parametrize("backend", ["aot_eager", "inductor"])
+    @parametrize("backend", ["aot_eager", subtest("inductor", decorators=[slowTest])])
     def test_dropout_in_a_region_has_the_masks_of_budget_one(self, device, backend):
         model, inputs = workload(device)
         model.head = nn.Sequential(

@@ -19,6 +19,7 @@ from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
     run_tests,
+    slowTest,
 )
 
 
@@ -108,6 +109,7 @@ class TestKnapsackSearch(KnapsackTestCase):
         os.environ.get("KNAPSACK_INSTANCES"),
         "set KNAPSACK_INSTANCES to a folder of public instances in JSON",
     )
+    @slowTest
     def test_public_instances(self):
         paths = sorted(Path(os.environ["KNAPSACK_INSTANCES"]).glob("*.json"))
         self.assertTrue(paths, "KNAPSACK_INSTANCES holds no JSON files")

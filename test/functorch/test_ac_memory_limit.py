@@ -16,6 +16,7 @@ from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
     run_tests,
+    slowTest,
 )
 from torch.utils._memory_limit import allocator
 from torch.utils._python_dispatch import _get_current_dispatch_mode
@@ -44,6 +45,7 @@ class TestLoops(MemoryLimitTestCase):
         self.assertEqual(run.losses, expected.losses, atol=0, rtol=1e-5)
         self.assertTrue(limit.settled)
 
+    @slowTest
     def test_lengths_that_vary_keep_the_limit_with_few_compiles(self):
         nbytes = a_third_of_the_way(1024) * 2 // 3
         lengths = [256, 512, 128, 300, 1024, 1024, 1024, 1024, 1024, 700, 200]
@@ -53,6 +55,7 @@ class TestLoops(MemoryLimitTestCase):
         self.assertLessEqual(sum(run.compiles), 6)
         self.assertEqual(run.compiles[-2:], [0, 0])
 
+    @slowTest
     def test_more_calls_than_were_planned_for_keep_the_limit(self):
         model, limit = compiled(depth=2), MemoryLimit("6MiB")
         train(model, [1024] * 3, limit)

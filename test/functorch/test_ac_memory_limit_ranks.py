@@ -12,7 +12,7 @@ from torch._functorch import config
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing._internal.common_memory_limit import Model, tokens, train
-from torch.testing._internal.common_utils import run_tests, TestCase
+from torch.testing._internal.common_utils import run_tests, slowTest, TestCase
 from torch.utils._activation_benchmark.arms import Settings
 from torch.utils._activation_benchmark.isolation import Job
 from torch.utils._activation_benchmark.measure import peak_bytes
@@ -80,6 +80,7 @@ def run_rank(rank, folder, _):
 
 @unittest.skipUnless(dist.is_available() and dist.is_gloo_available(), "needs gloo")
 class TestRanks(TestCase):
+    @slowTest
     def test_two_processes(self):
         settings = Settings(threads=1, timeout_s=300)
         with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:

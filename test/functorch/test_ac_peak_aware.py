@@ -30,6 +30,8 @@ from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
     run_tests,
+    slowTest,
+    subtest,
 )
 from torch.utils._activation_benchmark.measure import peak_bytes
 from torch.utils.checkpoint import checkpoint
@@ -95,6 +97,7 @@ class TestPeakAware(BudgetTestCase):
         _, measured = plan((model, inputs), 0.0)
         self.assertLessEqual(measured, peak_bytes(by_hand))
 
+    @slowTest
     def test_another_layer_adds_only_its_input_to_the_lowest_peak(self):
         x = torch.randn(64, 128, 32)
         model = nn.Sequential(*(TransformerLayer() for _ in range(12)))
@@ -128,7 +131,10 @@ class TestPeakAware(BudgetTestCase):
             forward = sum(n for n, op in zip(flops, graph.ops) if op.in_forward)
             self.assertLessEqual(oracle.recompute_cost, best + 0.05 * forward)
 
-    @parametrize("backend,slack", [("aot_eager", 1.03), ("inductor", 1.1)])
+    @parametrize(
+        "backend,slack",
+        [("aot_eager", 1.03), subtest(("inductor", 1.1), decorators=[slowTest])],
+    )
     def test_lowest_peak_in_the_error_is_a_limit_that_holds(self, backend, slack):
         workload = WORKLOADS["tied_logits"]()
         with self.assertRaisesRegex(BackendCompilerFailed, "lowest peak") as raised:
@@ -161,7 +167,7 @@ class TestPeakAware(BudgetTestCase):
             with torch.compiler.set_stance("fail_on_recompile"):
                 compiled(torch.randn(300, 16)).sum().backward()
 
-    @parametrize("backend", ["aot_eager", "inductor"])
+    @parametrize("backend", ["aot_eager", subtest("inductor", decorators=[slowTest])])
     def test_dropout_gives_the_gradients_of_budget_one(self, backend):
         model = Stack(lambda x: F.dropout(x, 0.25).sin(), depth=4)
         inputs = [torch.randn(256, 16, requires_grad=True)]

@@ -14,6 +14,7 @@ from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
     run_tests,
+    slowTest,
 )
 from torch.utils.checkpoint import (
     checkpoint,
@@ -148,6 +149,7 @@ example_settings = settings(
 
 @instantiate_parametrized_tests
 class TestRandomModels(BudgetTestCase):
+    @slowTest
     def test_tiles_give_the_same_step(self):
         tiled = []
 

@@ -20,6 +20,8 @@ from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
     run_tests,
+    slowTest,
+    subtest,
 )
 
 
@@ -62,8 +64,8 @@ class TestHuggingFaceModels(BudgetTestCase):
         [
             ("gpt2", "aot_eager"),
             ("bert", "aot_eager"),
-            ("t5", "aot_eager"),
-            ("gpt2", "inductor"),
+            subtest(("t5", "aot_eager"), decorators=[slowTest]),
+            subtest(("gpt2", "inductor"), decorators=[slowTest]),
         ],
     )
     def test_dropout_gives_the_gradients_of_budget_one(self, name, backend):
@@ -131,6 +133,7 @@ def check_rank(rank, store):
 
 @unittest.skipUnless(dist.is_available() and dist.is_gloo_available(), "needs gloo")
 class TestTwoRanks(BudgetTestCase):
+    @slowTest
     def test_ranks_agree_on_the_plan_and_get_the_right_gradients(self):
         with (
             tempfile.TemporaryDirectory() as folder,

@@ -8,6 +8,7 @@ from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
     run_tests,
+    slowTest,
     TestCase,
 )
 from torch.utils._activation_benchmark.measure import relative_error
@@ -62,6 +63,7 @@ class TestSchedule(TestCase):
         return actual
 
     @parametrize("tiling", [False, True])
+    @slowTest
     def test_memory_grows_as_the_root_of_the_depth(self, tiling):
         x = torch.randn(8, 1024, 8)
         model = Loss(*(Residual(8, 8 if tiling else 32) for _ in range(25)))

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from tool_fixtures import ToolTestCase
 
+from torch.testing._internal.common_utils import slowTest
 from torch_knapsack.overlay import overlay
 from torch_knapsack.wheel import find_site
 
@@ -23,6 +24,7 @@ def code_at_budget_one(settings, pythonpath=""):
 
 
 class TestStockParity(ToolTestCase):
+    @slowTest
     def test_budget_one_generates_the_code_that_stock_does(self):
         overlay(find_site(), self.tmp)
         self.assertFalse(list(self.tmp.glob("torch/_functorch/*/choose.py")))

@@ -16,6 +16,7 @@ from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
     run_tests,
+    slowTest,
     subtest,
     TestCase,
 )
@@ -109,6 +110,7 @@ class TestCommands(TestCase):
         self.assertEqual(code, 1)
         self.assertIn("dp at 0.5: gradient error 5.0e-01 is above 0.01", out)
 
+    @slowTest
     def test_demo_model_trains_and_has_layers_and_a_head_for_the_expert(self):
         # Only the loop runs in this process, and so has the one layer.
         with (

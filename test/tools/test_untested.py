@@ -19,6 +19,7 @@ from tool_fixtures import (
     write,
 )
 
+from torch.testing._internal.common_utils import slowTest
 from torch_knapsack import self_check, wheel
 from torch_knapsack.errors import ToolError
 from torch_knapsack.install import Install
@@ -125,6 +126,7 @@ class TestSelfCheck(ToolTestCase):
     def sources(self):
         return {path: path.read_bytes() for path in self.site.rglob("*.py")}
 
+    @slowTest
     def test_real_series_passes_without_a_compiler_and_reverts(self):
         stock = self.sources()
         with mock.patch.dict(os.environ, CXX="none", TORCHDYNAMO_DISABLE="1"):
