@@ -9,7 +9,7 @@ INSTANCES := $(abspath ../shared/knapsack_instances)
 
 VENV := build/venv-$(TORCH)
 BIN := $(abspath $(VENV))/bin
-PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+PIP := $(BIN)/python -m pip install --quiet --no-compile --disable-pip-version-check
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 LINT := PATH="$(BIN):$$PATH" lintrunner --all-files
 SERIES := PYTHONPATH=tools $(PYTHON) -m series
@@ -29,8 +29,9 @@ demo: patched
 test: $(VENV)/.test patched
 	$(PYTEST) $(ARGS)
 
+# @slowTest sets this attribute, and -k matches attributes.
 test-slow: $(VENV)/.test patched
-	PYTORCH_TEST_WITH_SLOW=1 PYTORCH_TEST_SKIP_FAST=1 $(PYTEST) -r fE $(ARGS)
+	PYTORCH_TEST_WITH_SLOW=1 $(PYTEST) -k slow_test $(ARGS)
 
 lint: $(VENV)/.lint patched
 	$(LINT) $(ARGS)

@@ -74,6 +74,7 @@ class TestHarness(TestCase):
         self.assertEqual(output.count(f"(from {self.csv})"), 4)
         self.assertEqual(self.csv.read_bytes(), before)
 
+    @slowTest
     def test_per_layer_compiles_a_graph_for_each_layer(self):
         flags = f"--baselines --solvers {common.KNAPSACK} --budgets 0.3 --per-layer"
         self.assertEqual(self.measure_unet(flags)[0], 0)

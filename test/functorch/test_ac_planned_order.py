@@ -13,7 +13,7 @@ from torch.testing._internal.common_activation_budget import (
     budget_config,
     BudgetTestCase,
 )
-from torch.testing._internal.common_utils import run_tests
+from torch.testing._internal.common_utils import run_tests, slowTest
 
 
 def generated_code(fn, planned):
@@ -82,6 +82,7 @@ class TestPlannedOrder(BudgetTestCase):
             with mock.patch.object(InductorModel, "keep_order"):
                 self.assertEqual(self.compile_and_count_hits(0.0, "peak_aware")[1], 0)
 
+    @slowTest
     def test_default_plan_that_meets_a_limit_gets_the_default_code(self):
         with fresh_cache():
             self.compile_and_count_hits(1.0, "dp")

@@ -63,7 +63,7 @@ class TestHuggingFaceModels(BudgetTestCase):
         "name,backend",
         [
             ("gpt2", "aot_eager"),
-            ("bert", "aot_eager"),
+            subtest(("bert", "aot_eager"), decorators=[slowTest]),
             subtest(("t5", "aot_eager"), decorators=[slowTest]),
             subtest(("gpt2", "inductor"), decorators=[slowTest]),
         ],

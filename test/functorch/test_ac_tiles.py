@@ -24,6 +24,7 @@ from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
     run_tests,
+    slowTest,
     TestCase,
 )
 from torch.utils._activation_benchmark.measure import relative_error
@@ -291,6 +292,7 @@ class TestTiles(TilesTestCase):
         self.assertGreaterEqual(len(plan.tiles), 16)
         self.assertLessEqual(len({loop.body for loop in plan.tiles}), 6)
 
+    @slowTest
     def test_dynamic_sizes_need_no_recompile(self):
         model = LanguageModel(LOSSES["z_loss"])
         eager = copy.deepcopy(model)
