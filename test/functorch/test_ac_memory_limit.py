@@ -63,6 +63,24 @@ class TestLoops(MemoryLimitTestCase):
         calls.inner, calls.forward = model, lambda x: sum(model(x) for _ in range(3))
         self.assertLessEqual(max(train(calls, [1024] * 4, limit).peaks), 6 * 2**20)
 
+    def test_wide_tensor_between_two_graphs_is_counted_once(self):
+        class LossApart(Model):
+            def forward(self, ids):
+                logits = self.head(self.hidden(self.table(ids), self.layers))
+                torch._dynamo.graph_break()
+                return torch.nn.functional.cross_entropy(logits, ids)
+
+        def peaks(nbytes, steps):
+            model = LossApart(depth=2)
+            model.head = torch.nn.Linear(32, 512)
+            model.compile(backend="aot_eager")
+            return train(model, [1024] * steps, MemoryLimit(nbytes)).peaks
+
+        lowest, logits_bytes = max(peaks(2**23, 2)), 1024 * 512 * 4
+        last = peaks(lowest + logits_bytes, 3)[-1]
+        self.assertGreater(last, lowest + logits_bytes / 2)
+        self.assertLessEqual(last, lowest + logits_bytes)
+
     def test_wrong_prediction_is_tightened(self):
         def too_low(model, heights=frontier._heights):
             return frontier.Heights(*(int(0.8 * n) for n in heights(model)))

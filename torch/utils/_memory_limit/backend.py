@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import re
 from typing import Any, TYPE_CHECKING
 
 import sympy
@@ -22,6 +23,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator, Mapping
+    from types import CodeType
 
     from torch.utils._memory_limit.hooks import Compiler
 
@@ -54,6 +56,15 @@ def _copy_of(gm: fx.GraphModule) -> fx.GraphModule:
     return result
 
 
+def _name_of(traced: list[CodeType]) -> str:
+    """Dynamo lists the frame's code, then what it inlined, in the order of returning."""
+    frame, *inlined = (getattr(code, "co_qualname", code.co_name) for code in traced)
+    # Decorators' wrappers are local functions, and say nothing.
+    names = (n for n in (frame, *reversed(inlined)) if "<locals>" not in n)
+    resumed = r"torch_dynamo_resume_in_(\w+)_at_(\d+)"
+    return re.sub(resumed, r"\1 from line \2", next(names, frame))
+
+
 class Source:
     """A graph as Dynamo traced it. It holds none of the real inputs."""
 
@@ -68,10 +79,7 @@ class Source:
             for x in inputs
         ]
         self._late_guards: list[sympy.Basic] = []
-        traced = self._tracing.traced_code
-        names = [getattr(code, "co_qualname", code.co_name) for code in traced]
-        # Decorators' wrappers are local functions, and say nothing.
-        self.name = next((name for name in names if "<locals>" not in name), names[0])
+        self.name = _name_of(self._tracing.traced_code)
         self.compile_id: Any = CompileContext.current_compile_id()
         # Where each dynamic size is among the inputs.
         self.size_inputs: dict[sympy.Symbol, int] = {

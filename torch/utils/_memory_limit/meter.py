@@ -249,17 +249,9 @@ class Meter:
         stage = running.compiled.stage if running else None
         if running and running.is_dropped and self._in_backward:
             pending -= Counter([running.compiled.stage])  # Its replay.
-        # Another plan may save an output that is free now, and counts on its being held.
-        freed_bytes = sum(
-            nbytes - entry.nbytes
-            for call in self._calls
-            if call.compiled.stage.feeds_a_stage
-            for entry, nbytes in call.outputs
-            if call is not running or self._in_backward
-        )
         self._points.add(
             Situation(frozenset(pending.items()), stage, self._in_backward),
-            self._base._replace(eager_bytes=self._base.eager_bytes + freed_bytes),
+            self._base,
             last.compiled.stage.graph,
             last.sizes,
         )
@@ -267,7 +259,14 @@ class Meter:
     def _current_base(self) -> Base:
         bytes_of = self._ledger.bytes_of
         fixed_bytes = sum(bytes_of[kind] for kind in _FIXED)
-        return Base(fixed_bytes, bytes_of[Kind.GRADIENTS], bytes_of[Kind.EAGER])
+        # Another plan may save an output that is free now, and counts on its being held.
+        eager_bytes = bytes_of[Kind.EAGER] + sum(
+            nbytes - entry.nbytes
+            for call in self._calls
+            if call.compiled.stage.feeds_a_stage
+            for entry, nbytes in call.outputs
+        )
+        return Base(fixed_bytes, bytes_of[Kind.GRADIENTS], eager_bytes)
 
     def _observe(self, live_bytes: int) -> None:
         if not self._running and sum(base := self._current_base()) > sum(self._base):
