@@ -205,7 +205,11 @@ def _run(case: _Case) -> _Figures:
             )
             for rank in range(2 if case.loop in _DISTRIBUTED else 1)
         ]
-        return max((job.result() for job in jobs), key=lambda run: max(run.peaks))
+        runs = [job.result() for job in jobs]
+    fullest = max(runs, key=lambda run: max(run.peaks))
+    # Ranks have different batches, and the fullest is not the same in every arm.
+    fullest.losses = [loss for run in runs for loss in run.losses]
+    return fullest
 
 
 def _compare(case: _Case, share: float, of_checkpoint: float | None) -> list[str]:
