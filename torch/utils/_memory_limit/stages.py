@@ -16,7 +16,7 @@ import operator
 from typing import Any, TYPE_CHECKING
 
 import torch
-from torch._functorch._activation_checkpointing.compat import size_hint
+from torch._functorch._activation_checkpointing.graph.backend import tensor_bytes
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.fx.passes.split_module import split_module
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -37,10 +37,6 @@ def _value(node: fx.Node) -> Any:
     return node.meta.get("example_value")
 
 
-def _nbytes(tensor: torch.Tensor) -> int:
-    return size_hint(tensor.numel()) * tensor.element_size()
-
-
 def _gradient_bytes(ops: list[fx.Node]) -> list[int]:
     """For each op, the gradients of the leaves that it is the first to read."""
     seen: set[fx.Node] = set()
@@ -49,7 +45,7 @@ def _gradient_bytes(ops: list[fx.Node]) -> list[int]:
         first = [x for x in op.all_input_nodes if x.op in _NOT_OPS and x not in seen]
         seen.update(first)
         leaves = (x for x in map(_value, first) if isinstance(x, torch.nn.Parameter))
-        sizes.append(sum(_nbytes(leaf) for leaf in leaves if leaf.requires_grad))
+        sizes.append(sum(tensor_bytes(leaf) for leaf in leaves if leaf.requires_grad))
     return sizes
 
 
@@ -61,7 +57,7 @@ def _crossing_bytes(node: fx.Node) -> float:
         return math.inf
     if free_unbacked_symbols(value):
         return math.inf
-    return _nbytes(value) if isinstance(value, torch.Tensor) else 0
+    return tensor_bytes(value) if isinstance(value, torch.Tensor) else 0
 
 
 def _unbreakable(ops: list[fx.Node]) -> Iterator[tuple[int, int]]:

@@ -42,7 +42,7 @@ def op_packet(node: fx.Node) -> object:
     return getattr(node.target, "overloadpacket", None)
 
 
-def _nbytes(tensor: torch.Tensor) -> int:
+def tensor_bytes(tensor: torch.Tensor) -> int:
     return size_hint(tensor.numel()) * tensor.element_size()
 
 
@@ -78,7 +78,7 @@ def _convolution_scratch(node: fx.Node, made_channels_last: bool) -> int:
     data = get_argument(node, "input").meta["val"]
     weight = get_argument(node, "weight").meta["val"]
     result = (get_argument(node, "grad_output") if backward else node).meta["val"]
-    in_bytes, out_bytes, weight_bytes = map(_nbytes, (data, result, weight))
+    in_bytes, out_bytes, weight_bytes = map(tensor_bytes, (data, result, weight))
     batch, channels, *_ = _shape(data)
     channels_last = (made_channels_last and data.dim() == 4) or (
         channels > 1 and size_hint(data.stride(1)) == 1
@@ -119,7 +119,7 @@ def _aten_scratch(node: fx.Node) -> int:
         return 0
     op, scratch = op_packet(node), 0
     if op in _COPY_STRIDED_INPUTS:
-        scratch = sum(_nbytes(val) for val in inputs if not is_contiguous(val))
+        scratch = sum(tensor_bytes(val) for val in inputs if not is_contiguous(val))
     if inputs[0].device.type != "cpu":
         return scratch
     result = node.meta.get("val")
@@ -137,7 +137,7 @@ def _aten_scratch(node: fx.Node) -> int:
             and result.dtype != torch.bool
             and op not in (aten.where, aten.masked_fill)
         )
-    return scratch + int(_CPU_SCRATCH.get(op, 0) * _nbytes(inputs[0]))
+    return scratch + int(_CPU_SCRATCH.get(op, 0) * tensor_bytes(inputs[0]))
 
 
 class Prices(NamedTuple):
@@ -187,7 +187,9 @@ class BackendModel:
     def price(self, node: fx.Node) -> float:
         """The time of an op that is bound by memory, in FLOPs. Fusion hides most."""
         results = filter(torch.is_tensor, pytree.tree_leaves(node.meta.get("val")))
-        moved = sum(2 * _nbytes(r) * self.prices(r.device).per_byte for r in results)
+        moved = sum(
+            2 * tensor_bytes(r) * self.prices(r.device).per_byte for r in results
+        )
         if node.target is operator.getitem:
             return 0
         return moved / 4 if self.generates_kernels else moved

@@ -13,7 +13,6 @@ from typing import NamedTuple, TYPE_CHECKING
 
 from torch._functorch._activation_checkpointing.peak.ladder import Ladder, Search
 from torch._functorch._activation_checkpointing.peak.liveness import LivenessModel
-from torch._functorch._activation_checkpointing.peak.search import PeakPlanner
 from torch._functorch._activation_checkpointing.plan import Plan
 
 
@@ -76,10 +75,7 @@ class _SearchInRoom(Search):
 
     @functools.cached_property
     def _lowest_start(self) -> list[int]:
-        problem = self.problem
-        fresh = PeakPlanner(
-            problem.buffers, problem.estimate_runtime, problem.is_priced
-        )
+        fresh = self._new_planner()
         fresh.minimize_peak()
         return fresh.model.kept()
 

@@ -36,10 +36,13 @@ class Search:
         self.draft, self.problem = draft, problem
         self.least_bytes = least_peak_bytes(problem.buffers)
 
-    @functools.cached_property
-    def planner(self) -> PeakPlanner:
+    def _new_planner(self) -> PeakPlanner:
         problem = self.problem
         return PeakPlanner(problem.buffers, problem.estimate_runtime, problem.is_priced)
+
+    @functools.cached_property
+    def planner(self) -> PeakPlanner:
+        return self._new_planner()
 
     @functools.cached_property
     def lowest_bytes(self) -> int:
