@@ -56,6 +56,7 @@ def _check(device: str, harness_args: list[str], tree: Path) -> bool:
         (tree / "expecttest.py").write_text(_WITHOUT_EXPECTTEST, encoding="utf-8")
     env = dict(
         os.environ,
+        CI="",  # If it is set, run_tests writes XML reports, with one more package.
         PYTORCH_TEST_WITH_SLOW="1",
         PYTHONPATH=os.pathsep.join(filter(None, [str(tree), os.getenv("PYTHONPATH")])),
         PYTORCH_TESTING_DEVICE_ONLY_FOR=device,
