@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import logging
 from dataclasses import dataclass, replace
 from typing import Any, TYPE_CHECKING
 
@@ -26,16 +27,27 @@ from torch._functorch._activation_checkpointing.budget.strategy import (
 from torch._functorch._activation_checkpointing.compat import assuming_sizes
 from torch._functorch._activation_checkpointing.emit import emit, finish_graphs
 from torch._functorch._activation_checkpointing.graph.backend import backend_of
+from torch._functorch._activation_checkpointing.graph.decisions import (
+    keep_in_backward,
+    pin_decisions,
+    unpin_decisions,
+)
 from torch._functorch._activation_checkpointing.graph.flops import (
     count_flops,
     is_costly,
 )
+from torch._functorch._activation_checkpointing.graph.outputs import (
+    mark_overwritable_outputs,
+)
 from torch._functorch._activation_checkpointing.graph.recompute_rules import (
     find_unrecomputable,
     make_safe,
+    save_what_checkpoint_cannot_replay,
 )
 from torch._functorch._activation_checkpointing.graph.rewrites import (
     expose_random_masks,
+    read_sizes_early,
+    restore_tuple_values,
 )
 from torch._functorch._activation_checkpointing.graph.tangents import (
     mark_optional_tangents,
@@ -82,6 +94,11 @@ __all__ = [
     "is_costly",
     "profile_node",
 ]
+
+log = logging.getLogger(__name__)
+
+# Between a CPU's and a GPU's.
+_FLOPS_PER_MS = 10**9
 
 
 @dataclass(frozen=True)
@@ -132,12 +149,13 @@ def choose_saved_values(
     def is_priced(node: fx.Node) -> bool:
         return is_costly(node) or partitioner.is_custom_op(node)
 
+    save_what_checkpoint_cannot_replay(joint_graph)
     problem = Problem(
         joint_graph,
         node_info,
         backend_of(joint_graph),
         tuple(partitioner.min_cut(joint_graph, node_info)),
-        functools.cache(partitioner.estimate_runtime),
+        functools.cache(functools.partial(_price, partitioner.estimate_runtime)),
         is_priced,
     )
 
@@ -158,6 +176,31 @@ def choose_saved_values(
     return emit_for(needed)
 
 
+def _price(estimate_runtime: Callable[[fx.Node], float], node: fx.Node) -> float:
+    """The built-in estimators run ops, which can raise. That must not fail a compile."""
+    estimator = config.activation_memory_budget_runtime_estimator
+    try:
+        return estimate_runtime(node)
+    except Exception:
+        if not isinstance(estimator, str):
+            raise
+        log.debug("%s is priced by its FLOPs alone", node.target, exc_info=True)
+        flops = max(count_flops(node), 1)
+        return flops / _FLOPS_PER_MS if estimator == "profile" else flops
+
+
+def _rewritten(problem: Problem) -> Problem:
+    """``problem``, with its graph made safe and cheap for plans besides the default."""
+    graph, node_info = problem.joint_graph, problem.node_info
+    restore_tuple_values(graph)
+    mark_overwritable_outputs(graph, node_info, problem.default_saved)
+    expose_random_masks(graph, node_info)
+    read_sizes_early(graph, node_info)
+    if problem.backend.generates_kernels:
+        keep_in_backward(pin_decisions(graph, node_info), node_info)
+    return replace(problem)
+
+
 def _plan_and_emit(
     problem: Problem,
     target: Target,
@@ -170,8 +213,7 @@ def _plan_and_emit(
         saved = problem.default_saved
         plan = Plan(saved, problem.order_on_demand(saved))
     else:
-        if expose_random_masks(problem.joint_graph, problem.node_info):
-            problem = replace(problem)
+        problem = _rewritten(problem)
         if decider:
             plan = decider(problem)
         elif target.solver == "peak_aware":
@@ -182,6 +224,8 @@ def _plan_and_emit(
             )
 
     planned = plan.draft or problem
+    if plan.saved == problem.default_saved:
+        unpin_decisions(planned.joint_graph)
     final = make_safe(planned.joint_graph, planned.node_info, list(plan.saved))
     if config._sync_decision_cross_ranks:
         final = partitioner.agree_across_ranks(planned.joint_graph, final)

@@ -5,6 +5,9 @@ from __future__ import annotations
 import copy
 from typing import Any, TYPE_CHECKING
 
+from torch._functorch._activation_checkpointing.graph.outputs import (
+    snapshot_saved_outputs,
+)
 from torch._functorch._activation_checkpointing.graph.replay import fold_replays
 from torch._functorch._activation_checkpointing.graph.rewrites import (
     snapshot_mutated_inputs,
@@ -48,6 +51,8 @@ def emit(problem: Problem, plan: Plan) -> list[fx.Node]:
     saved = snapshot_mutated_inputs(
         planned.joint_graph, planned.node_info, list(plan.saved)
     )
+    if plan.saved != problem.default_saved:
+        saved = snapshot_saved_outputs(planned.joint_graph, planned.node_info, saved)
     if planned.joint_graph is not graph:
         written = _write_out(planned.joint_graph, graph)
         saved = [written[node] for node in saved]

@@ -31,6 +31,17 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
+def _results_of(nodes: Iterable[fx.Node]) -> list[fx.Node]:
+    """``nodes`` as they can be saved: an op with several results stands for those."""
+    return [
+        result
+        for node in nodes
+        for result in (
+            node.users if isinstance(node.meta.get("val"), (tuple, list)) else (node,)
+        )
+    ]
+
+
 class SavedBytesBudget:
     """
     The budget of one joint graph: a share of the bytes that its default plan keeps.
@@ -69,14 +80,12 @@ class SavedBytesBudget:
         """Return the cut ``saved`` if it fits, or else save ``kept_items`` as such."""
         if self._fits(saved, share):
             return saved
-        plan = [node for node in saved if not storage_bytes(node)]
-        for item in kept_items:
-            is_tuple = isinstance(item.meta.get("val"), (tuple, list))
-            plan += item.users if is_tuple else [item]
-        return self._trim(plan, share)
+        free = [node for node in saved if not storage_bytes(node)]
+        return self._trim(free + _results_of(kept_items), share)
 
     def enforce(self, saved: list[fx.Node], share: float) -> list[fx.Node]:
         """Return a safe plan within the budget, or else the smallest safe plan."""
+        saved = _results_of(saved)
         if self._fits(saved, share):
             return saved
         required = self.problem.saved_bytes(self._safe_cut)

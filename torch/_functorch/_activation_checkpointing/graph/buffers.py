@@ -7,6 +7,9 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import torch
+from torch._functorch._activation_checkpointing.graph.outputs import (
+    overwritable_storages,
+)
 from torch._functorch._activation_checkpointing.graph.recompute_rules import (
     find_unrecomputable,
 )
@@ -60,6 +63,8 @@ class Buffer:
     # Outputs of either graph, and tangents, live until backward returns.
     held_from_forward: bool = False
     held_from_backward: bool = False
+    # Whether what backward gets, if this is saved, is a copy.
+    saved_as_copy: bool = False
     readers: list[int] = field(default_factory=list)
 
 
@@ -223,3 +228,6 @@ class BufferGraph:
                 buffer.held_from_backward = True
             elif buffer.node.op != "placeholder":
                 buffer.held_from_forward = True
+        for node in overwritable_storages(output.graph):
+            if node in self._buffer_of:
+                self.buffers[self._buffer_of[node]].saved_as_copy = True

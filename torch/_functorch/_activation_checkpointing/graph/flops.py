@@ -1,5 +1,6 @@
 """Which ops are too costly to recompute unpriced, and their FLOPs from shapes."""
 
+import logging
 import math
 from collections.abc import Callable
 from typing import Any
@@ -9,12 +10,30 @@ import torch.utils._pytree as pytree
 from torch import fx
 from torch._functorch._activation_checkpointing.compat import size_hint
 from torch._functorch._activation_checkpointing.graph.values import nested_nodes
+from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
+
+
+log = logging.getLogger(__name__)
 
 
 def _attention_flops(query: Any, key: Any, value: Any, *_: Any, **__: Any) -> int:
     # Q @ K^T and P @ V for each query head, which also covers grouped queries.
     rows = math.prod(query.shape[:-1])
     return 2 * rows * key.shape[-2] * (query.shape[-1] + value.shape[-1])
+
+
+def _flash_flops(
+    query: Any, key: Any, value: Any, ends: Any, *_: Any, **__: Any
+) -> int:
+    # Heads come after tokens. Packed sequences are taken to be of one length.
+    keys = key.shape[-3] // (1 if ends is None else max(ends.numel() - 1, 1))
+    return 2 * math.prod(query.shape[:-1]) * keys * (query.shape[-1] + value.shape[-1])
+
+
+def _efficient_flops(
+    query: Any, key: Any, value: Any, bias: Any, ends: Any, *_: Any, **__: Any
+) -> int:
+    return _flash_flops(query, key, value, ends)
 
 
 def _matmul_flops(left: Any, right: Any, *_: Any, **__: Any) -> int:
@@ -34,12 +53,26 @@ def _rnn_layer_flops(sequence: Any, w_ih: Any, w_hh: Any, *_: Any, **__: Any) ->
     return 2 * math.prod(sequence.shape[:-1]) * (w_ih.numel() + w_hh.numel())
 
 
-# By name, since a build may lack an op. FlopCounterMode's formulas do the rest.
+def _guess_flops(arguments: Any, results: Any) -> int:
+    """Those of a matmul that has the op's three largest tensors' sizes."""
+    tensors = filter(torch.is_tensor, pytree.tree_leaves((arguments, results)))
+    sizes = sorted((tensor.numel() for tensor in tensors), reverse=True)
+    return 2 * math.isqrt(math.prod(sizes[:3]))
+
+
+# By name, since a build may lack an op. FlopCounterMode's formulas do the rest. It has
+# some of these too, but misreads their arguments.
 _FORMULAS: dict[str, Callable[..., int]] = {
     "aten._scaled_dot_product_flash_attention_for_cpu": _attention_flops,
     "aten._scaled_dot_product_fused_attention_overrideable": _attention_flops,
     "aten._scaled_dot_product_attention_math_for_mps": _attention_flops,
     "flex_attention": _attention_flops,
+    "aten._flash_attention_forward": _flash_flops,
+    "aten._efficient_attention_forward": _efficient_flops,
+    "aten.mm": _matmul_flops,
+    "aten.bmm": _matmul_flops,
+    "aten.addmm": _add_matmul_flops,
+    "aten.baddbmm": _add_matmul_flops,
     "aten._grouped_mm": _matmul_flops,
     "aten._scaled_grouped_mm": _matmul_flops,
     "aten._scaled_grouped_mm_v2": _matmul_flops,
@@ -59,6 +92,11 @@ def _formula(node: fx.Node) -> Callable[..., int] | None:
     if not isinstance(node.target, torch._ops.OperatorBase):
         return None
     op = getattr(node.target, "overloadpacket", node.target)
+    if "kernel_idx" in node.kwargs:
+        # A formula is registered for the kernel inside any autotuner or heuristics.
+        op = kernel_side_table.get_kernel(node.kwargs["kernel_idx"])  # type: ignore[arg-type]
+        while op not in flop_registry and hasattr(op, "fn"):
+            op = op.fn
     if own := _FORMULAS.get(str(op)):
         return own
     return flop_registry.get(op)
@@ -91,5 +129,10 @@ def count_flops(node: fx.Node) -> int:
             (args, kwargs), out_val = pytree.tree_map(
                 _at_size_hints, (values, inner.meta.get("val"))
             )
-            total += formula(*args, **kwargs, out_val=out_val)
+            try:
+                total += formula(*args, **kwargs, out_val=out_val)
+            except Exception:
+                # A price must not fail a compile.
+                log.debug("The FLOP formula of %s raised", inner.target, exc_info=True)
+                total += _guess_flops((args, kwargs), out_val)
     return total

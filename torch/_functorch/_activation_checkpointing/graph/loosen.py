@@ -21,6 +21,7 @@ from torch._functorch._activation_checkpointing.graph.backend import (
     op_packet,
 )
 from torch._functorch._activation_checkpointing.graph.crop import move_slices
+from torch._functorch._activation_checkpointing.graph.decisions import pin_decisions
 from torch._functorch._activation_checkpointing.graph.early_gradients import (
     take_gradients_early,
 )
@@ -214,7 +215,9 @@ def _copy_lasting_slices(graph: fx.Graph, phases: Phases) -> bool:
     return bool(lasting)
 
 
-def _redo_compared_reductions(graph: fx.Graph, phases: Phases) -> bool:
+def _redo_compared_reductions(
+    graph: fx.Graph, phases: Phases, backend: BackendModel
+) -> bool:
     """
     A maximum's backward looks for it among its operand's elements. Rebuilt in other
     tiles, those can differ in the last bit, so it must be taken from them again.
@@ -233,6 +236,8 @@ def _redo_compared_reductions(graph: fx.Graph, phases: Phases) -> bool:
             near = (compared, *map(storage_root, compared.all_input_nodes))
             if (
                 arg.meta["val"].is_floating_point()
+                # A fused operand would not be rounded as its stored maximum is.
+                and not (backend.generates_kernels and arg.meta["val"].itemsize < 4)
                 and storage_bytes(arg) < storage_bytes(other)
                 and is_pure(maker)
                 and any(storage_root(x) in near for x in maker.all_input_nodes)
@@ -267,12 +272,14 @@ def loosened_copy(
     phases = Phases.of_rewritten(graph, joint_graph, node_info, copies)
     forward = phases.required_fw_nodes if backend.replays_random_ops else ()
     changes = [
-        _redo_compared_reductions(graph, phases),
+        _redo_compared_reductions(graph, phases, backend),
         _copy_lasting_slices(graph, phases),
         *map(make_replayable, forward),
     ]
     if any(changes):
         phases = Phases.of_rewritten(graph, joint_graph, node_info, copies)
-    if tiling and (early := take_gradients_early(graph, phases)):
+    may_differ = tiling or backend.generates_kernels
+    compares = may_differ and pin_decisions(graph, phases)
+    if tiling and not compares and (early := take_gradients_early(graph, phases)):
         phases = Phases.of_rewritten(graph, joint_graph, node_info, copies, early)
     return graph, phases, copies

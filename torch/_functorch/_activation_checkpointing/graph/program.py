@@ -23,6 +23,7 @@ from torch._functorch._activation_checkpointing.graph.sizes import (
     Size,
 )
 from torch._functorch._activation_checkpointing.graph.values import (
+    DECIDES,
     is_tensor,
     is_view,
     storage_bytes,
@@ -199,6 +200,7 @@ class Program:
             if (
                 chain[step] <= _AMBIENT_STEPS
                 and not is_costly(step)
+                and DECIDES not in step.meta
                 and all(maker in self.ambient for maker in makers)
                 and self.returned.isdisjoint(self.results[step])
             ):

@@ -8,6 +8,8 @@ excludes
   and ``checkpoint`` replays the generator for the ops inside it;
 * ops with effects, in-place ops and collectives;
 * ops that a selective checkpoint policy marks ``MUST_SAVE``;
+* values that a comparison or a choice rests on, where a rebuilt one could differ in
+  its last bits. ``decisions.py`` finds them;
 * reads of an input that forward goes on to mutate. Backward gets a value derived
   from it, or a copy taken before the mutation.
 
@@ -30,6 +32,8 @@ from torch._functorch._activation_checkpointing.graph.rewrites import (
 from torch._functorch._activation_checkpointing.graph.values import (
     aliased_input,
     backward_needs,
+    DECIDES,
+    forward_ops,
     get_argument,
     is_checkpointed,
     is_pinned_to_forward,
@@ -126,7 +130,25 @@ def find_unrecomputable(node_info: NodeInfo) -> dict[fx.Node, str]:
             reasons[node] = "must run in forward"
         elif reason := next(filter(None, map(_why_impure, nested_nodes(node))), None):
             reasons[node] = reason
+        elif any(DECIDES in op.meta for op in forward_ops(node, node_info)):
+            reasons[node] = "a decision rests on its exact value"
     return reasons
+
+
+def save_what_checkpoint_cannot_replay(joint_graph: fx.Graph) -> None:
+    """
+    ``checkpoint`` replays the generator only for an op that is itself tagged as random.
+    It would draw anew for one in a wrapper, such as an op that fills its argument.
+    """
+    for node in joint_graph.nodes:
+        if (
+            isinstance(node.target, torch._ops.HigherOrderOperator)
+            and is_checkpointed(node)
+            and any(map(draws_random_numbers, nested_nodes(node)))
+        ):
+            results = (user for user in node.users if user.target is operator.getitem)
+            for unreplayed in (node, *results):
+                unreplayed.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
 def is_safe(node_info: NodeInfo, saved: Iterable[fx.Node]) -> bool:

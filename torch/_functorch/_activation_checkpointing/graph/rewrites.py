@@ -14,6 +14,7 @@ from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._functorch._activation_checkpointing.graph.values import (
     backward_needs,
+    CHANGED_NEXT,
     get_argument,
     is_pinned_to_forward,
     storage_root,
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
 aten = torch.ops.aten
 _convert = torch.ops.prims.convert_element_type.default
 
+_SIZE_OPS = (aten.sym_numel, aten.sym_size, aten.sym_storage_offset, aten.sym_stride)
 _PROVENANCE = ("stack_trace", "nn_module_stack", "custom", "partitioner_tag")
 
 
@@ -121,19 +123,54 @@ def expose_random_masks(joint_graph: fx.Graph, node_info: NodeInfo) -> bool:
             added += _expose_dropout_mask(node)
         elif getattr(node.target, "overloadpacket", None) is aten.bernoulli:
             added += _expose_bernoulli_mask(node)
+    _add_to_forward(joint_graph, node_info, added)
+    return bool(added)
+
+
+def read_sizes_early(joint_graph: fx.Graph, node_info: NodeInfo) -> bool:
+    """
+    Read a size that backward needs as soon as its tensor exists. Left where it was
+    traced, the read would keep the tensor alive until then, or have it recomputed.
+    """
+    moved = [
+        node
+        for node in joint_graph.nodes
+        if getattr(node.target, "overloadpacket", None) in _SIZE_OPS
+        and node_info.is_required_fw(tensor := node.all_input_nodes[0])
+        and tensor.op != "placeholder"
+        and not node_info.is_required_bw(node)
+        and "recompute" not in node.meta
+    ]
+    for node in moved:
+        node.all_input_nodes[0].append(node)
+    _add_to_forward(joint_graph, node_info, moved)
+    return bool(moved)
+
+
+def restore_tuple_values(joint_graph: fx.Graph) -> None:
+    """A pass may leave an op with several results no value. Its results have theirs."""
+    for node in joint_graph.nodes:
+        if node.op == "call_function" and "val" not in node.meta and node.users:
+            if all(user.target is operator.getitem for user in node.users):
+                known = {user.args[1]: user.meta.get("val") for user in node.users}
+                node.meta["val"] = tuple(map(known.get, range(max(known) + 1)))
+
+
+def _add_to_forward(
+    joint_graph: fx.Graph, node_info: NodeInfo, added: list[fx.Node]
+) -> None:
     if not added:
-        return False
+        return
     for node in added:
         node_info._required_fw_nodes.add(node)
         node_info.unclaimed_nodes.discard(node)
     for node in sorted(added, reverse=True):
         node.dist_from_bw = min(  # type: ignore[attr-defined]
-            int(1e9), *(getattr(user, "dist_from_bw", 0) + 1 for user in node.users)
+            [int(1e9), *(getattr(user, "dist_from_bw", 0) + 1 for user in node.users)]
         )
     forward = filter(node_info.is_required_fw, joint_graph.nodes)
     node_info.fw_order = {node: order for order, node in enumerate(forward)}
-    del vars(node_info)["required_fw_nodes"]  # A cached_property.
-    return True
+    vars(node_info).pop("required_fw_nodes", None)  # A cached_property.
 
 
 def _mutated_input_desc(output_desc: Any) -> Any:
@@ -168,6 +205,7 @@ def find_mutated_inputs(
         node
         for node in node_info.inputs
         if node.meta.get("desc") in in_epilogue
+        or CHANGED_NEXT in node.meta
         or any(
             _is_written_by(node, user) and is_pinned_to_forward(user)
             for user in node.users

@@ -45,6 +45,10 @@ EARLY = "runs_in_forward_for_backward"
 IN_PLACE = "overwrites_first_operand"
 # A key in the meta of a tangent that backward can do without: whether it likely must.
 EXPECTED_ABSENT = "tangent_expected_absent"
+# A key in the meta of an op of forward whose very results a decision rests on.
+DECIDES = "is_compared_or_chooses"
+# A key in the meta of an input that eager code changes in place right after the graph.
+CHANGED_NEXT = "changed_after_the_graph"
 
 
 def is_tensor(node: fx.Node) -> bool:

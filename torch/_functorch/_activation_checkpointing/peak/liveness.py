@@ -216,7 +216,8 @@ class LivenessModel:
         between = sum(
             buffer.nbytes
             for buffer, lives in zip(self.graph.buffers, self._lives)
-            if any(start <= self._between < stop for start, stop in lives)
+            for start, stop in lives
+            if start <= self._between < stop
         )
         forward = self.peak_bytes((0, max(n - 1, 0)))
         return forward, between, self.peak_bytes((n, self._last_step))
@@ -331,11 +332,14 @@ class LivenessModel:
             kept = self.saved[written] and last > 0
             lives: tuple[tuple[int, int], ...] = ()
             if kept or (op.in_forward and not op.inlined_in_forward):
-                stop = last if kept else self._forward_stop[written]
+                copied = kept and buffer.saved_as_copy
+                stop = last if kept and not copied else self._forward_stop[written]
                 if buffer.held_from_forward:
                     dropped = self.graph.outputs_dropped
                     stop = max(stop, self._between - 1) if dropped else end_of_time
                 lives = ((index * stride + 2 * index, stop),)
+                if copied:
+                    lives += ((lives[0][0] + 1, last),)
             if runs and op.inlined_in_backward:
                 release = max(release, last)
             elif runs:

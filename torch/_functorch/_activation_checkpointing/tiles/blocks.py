@@ -19,6 +19,7 @@ from torch._functorch._activation_checkpointing.graph.flops import is_costly
 from torch._functorch._activation_checkpointing.graph.program import mutates
 from torch._functorch._activation_checkpointing.graph.sizes import as_size, shape_of
 from torch._functorch._activation_checkpointing.graph.values import (
+    DECIDES,
     EARLY,
     is_checkpointed,
     is_saveable,
@@ -175,6 +176,7 @@ class Blocks:
                 value
                 for value in program.results[step]
                 if step in program.impure
+                or (DECIDES in step.meta and is_saveable(value))
                 or value.meta.get(EARLY)
                 or (
                     is_saveable(value)
