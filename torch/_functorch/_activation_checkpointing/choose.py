@@ -49,6 +49,7 @@ from torch._functorch._activation_checkpointing.graph.rewrites import (
     read_sizes_early,
     restore_tuple_values,
 )
+from torch._functorch._activation_checkpointing.graph.scratch import ScratchProbe
 from torch._functorch._activation_checkpointing.graph.tangents import (
     mark_optional_tangents,
 )
@@ -64,6 +65,7 @@ from torch._functorch._activation_checkpointing.peak.strategy import (
 from torch._functorch._activation_checkpointing.peak_limit import get_peak_limit
 from torch._functorch._activation_checkpointing.plan import (
     active_decider,
+    active_observers,
     Plan,
     Problem,
     Target,
@@ -99,6 +101,8 @@ log = logging.getLogger(__name__)
 
 # Between a CPU's and a GPU's.
 _FLOPS_PER_MS = 10**9
+# What a probe may allocate where there is no limit to keep to.
+_PROBE_BYTES = 2**30
 
 
 @dataclass(frozen=True)
@@ -159,21 +163,37 @@ def choose_saved_values(
         is_priced,
     )
 
-    if not target.peak_limit_bytes:
-        return _plan_and_emit(problem, target, partitioner, decider)
+    if target.peak_limit_bytes:
+        return _keep_to_limit(problem, target, partitioner, target.peak_limit_bytes)
+    if not decider and (plans_peak or active_observers()):
+        problem = problem.probing(ScratchProbe(_PROBE_BYTES))
+    return _plan_and_emit(problem, target, partitioner, decider)
+
+
+def _keep_to_limit(
+    problem: Problem, target: Target, partitioner: Partitioner, room_bytes: int
+) -> FinalValues:
+    problem = problem.probing(ScratchProbe(room_bytes))
 
     # A limit holds up to the dynamic sizes that were planned for, and guards say so.
     def emit_for(sizes: Mapping[sympy.Symbol, int]) -> FinalValues:
         with assuming_sizes(sizes):
             saved = _plan_and_emit(problem.afresh(), target, partitioner)
-        bound_sizes(node_info, sizes)
+        bound_sizes(problem.node_info, sizes)
         return saved
 
-    *wanted, needed = sizes_to_plan_for(problem, target.peak_limit_bytes)
+    *wanted, needed = sizes_to_plan_for(problem, target.peak_limit_bytes or room_bytes)
     for sizes in wanted:
         with contextlib.suppress(LimitOutOfReach):
             return emit_for(sizes)
-    return emit_for(needed)
+    try:
+        return emit_for(needed)
+    except LimitOutOfReach as refusal:
+        if refusal.lowest_bytes <= room_bytes:
+            raise
+        lowest_bytes = refusal.lowest_bytes
+    # The figure in the error must hold as a limit, under which probes have more room.
+    return _keep_to_limit(problem, target, partitioner, lowest_bytes)
 
 
 def _price(estimate_runtime: Callable[[fx.Node], float], node: fx.Node) -> float:

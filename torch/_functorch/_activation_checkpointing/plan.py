@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Iterable, Iterator
 
     from torch._functorch._activation_checkpointing.graph.backend import BackendModel
+    from torch._functorch._activation_checkpointing.graph.scratch import ScratchProbe
     from torch._functorch._activation_checkpointing.graph.values import NodeInfo
     from torch._functorch._activation_checkpointing.summary import PlanSummary
 
@@ -82,6 +83,10 @@ class Problem:
         """The same graph with nothing derived yet, to be planned at other sizes."""
         estimate = getattr(self.estimate_runtime, "__wrapped__", self.estimate_runtime)
         return replace(self, estimate_runtime=functools.cache(estimate))
+
+    def probing(self, probe: ScratchProbe) -> Problem:
+        """The same graph, with its kernels' scratch memory measured by ``probe``."""
+        return replace(self, backend=self.backend.using(probe=probe))
 
     def copy(self) -> Problem:
         """A Problem on a graph of its own, which emitting a plan leaves as it is."""

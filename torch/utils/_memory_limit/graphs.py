@@ -83,7 +83,7 @@ class Stage:
         problem = problem or self.problem.afresh()  # type: ignore[union-attr]
         negligible = _NEGLIGIBLE[bool(self.graph.sizes)] * self.graph.loop.limit_bytes
         problem = dataclasses.replace(
-            problem,
+            problem.probing(self.graph.loop.probe()),
             outputs_dropped=not self.feeds_a_stage,
             negligible_bytes=max(problem.negligible_bytes, int(negligible)),
         )

@@ -14,6 +14,7 @@ import weakref
 from typing import Any, TYPE_CHECKING
 
 import torch
+from torch._functorch._activation_checkpointing.graph.scratch import ScratchProbe
 from torch._functorch._activation_checkpointing.summary import format_bytes
 from torch.utils._memory_limit import hooks, report
 from torch.utils._memory_limit.allocate import Allocation, Options
@@ -50,6 +51,7 @@ class Loop:
         self.notes: dict[str, str] = {}
 
         self._ledger, self._points, self._ranks = Ledger(device), Points(), Ranks()
+        self._probe = ScratchProbe(0)
         self._steps_to_measure = _STEPS_TO_MEASURE
         self._plans_are_new = self._plans_are_due = False
         self._shortfall_bytes = self._state_entries = 0
@@ -60,6 +62,14 @@ class Loop:
     @property
     def is_settled(self) -> bool:
         return not self._steps_to_measure
+
+    def probe(self) -> ScratchProbe:
+        """It keeps to what is free under the limit now, or was at the last peak."""
+        used = self._ledger.live_bytes
+        if self.in_step and not self.meter and self.peak:
+            used = self.peak.nbytes
+        self._probe.room_bytes = self.limit_bytes - self.stranded_bytes - used
+        return self._probe
 
     def compile(
         self, compiler: hooks.Compiler, gm: fx.GraphModule, inputs: list[Any]

@@ -1,9 +1,10 @@
 """What a backend allocates besides the values of a graph, and what it fuses away."""
 
+import copy
 import math
 import operator
-from collections.abc import Collection
-from typing import NamedTuple
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
 
 import torch
 import torch.utils._pytree as pytree
@@ -26,6 +27,9 @@ _CPU_SCRATCH: dict[object, float] = {
     aten.native_dropout: 1,
     aten.native_dropout_backward: 1,
 }
+
+# oneDNN pads channels to a multiple of the widest vector's floats.
+_CHANNEL_BLOCK = 16
 
 _COPY_STRIDED_INPUTS = (
     aten._log_softmax,
@@ -73,6 +77,11 @@ def _onednn_takes(dtype: torch.dtype) -> bool:
     return dtype != torch.float64
 
 
+def _blocked_bytes(image: torch.Tensor) -> int:
+    channels = max(size_hint(image.shape[1]), 1)
+    return tensor_bytes(image) // channels * (channels + -channels % _CHANNEL_BLOCK)
+
+
 def _convolution_scratch(node: fx.Node, made_channels_last: bool) -> int:
     backward = op_packet(node) is aten.convolution_backward
     data = get_argument(node, "input").meta["val"]
@@ -88,9 +97,7 @@ def _convolution_scratch(node: fx.Node, made_channels_last: bool) -> int:
         transposes = data.is_cuda and data.element_size() == 2 and not channels_last
         return in_bytes + out_bytes + weight_bytes if transposes else 0
 
-    # ATen's own kernel unfolds the input. On one thread ATen also prefers it for a
-    # small 1 x 1 convolution, where it needs nothing. That is left out, so that the
-    # answer is the same on every rank.
+    # ATen's own kernel unfolds the input.
     strided = any(step != 1 for step in get_argument(node, "stride"))
     window = math.prod(_shape(weight)[2:])
     small = batch == 1 and size_hint(data.numel()) <= 20480 and window <= 9
@@ -102,6 +109,7 @@ def _convolution_scratch(node: fx.Node, made_channels_last: bool) -> int:
     # oneDNN reorders each operand that is not channels-last into a blocked layout.
     if channels_last:
         return weight_bytes * (2 if backward else 1)
+    in_bytes, out_bytes = map(_blocked_bytes, (data, result))
     if backward:
         return max(in_bytes + out_bytes + weight_bytes, 2 * in_bytes * strided)
     transposed = get_argument(node, "transposed")
@@ -158,8 +166,8 @@ class BackendModel:
     How a backend runs a graph, as far as memory goes.
 
     This class describes ATen's kernels, called one by one. A compiler overrides what
-    it does otherwise, and hands its model to the partitioner with ``attach``. The
-    answers may depend only on what ranks share: the graph, settings and hardware.
+    it does otherwise, and hands its model to the partitioner with ``attach``.
+    Without a ``probe``, the answers depend only on the graph, settings and hardware.
     """
 
     # Whether 4-d convolutions run channels-last, whatever the graph's strides.
@@ -169,6 +177,13 @@ class BackendModel:
     # Whether it can run a ``tile_loop``, and an op under a saved state of the generator.
     runs_tiles: bool = True
     replays_random_ops: bool = True
+    # (node, this model, what the rules say): a kernel's scratch memory, as measured.
+    probe: Callable[[fx.Node, "BackendModel", int], int] | None = None
+
+    def using(self, **attributes: Any) -> "BackendModel":
+        model = copy.copy(self)
+        vars(model).update(attributes)
+        return model
 
     def attach(self, joint_module: fx.GraphModule) -> None:
         joint_module.meta[_META_KEY] = self
@@ -178,8 +193,10 @@ class BackendModel:
         if loop := node.meta.get(LOOP):
             return loop.workspace_bytes
         if op_packet(node) in (aten.convolution, aten.convolution_backward):
-            return _convolution_scratch(node, self.channels_last)
-        return 0 if self.generates_kernels else _aten_scratch(node)
+            by_rule = _convolution_scratch(node, self.channels_last)
+        else:
+            by_rule = 0 if self.generates_kernels else _aten_scratch(node)
+        return self.probe(node, self, by_rule) if self.probe else by_rule
 
     def prices(self, device: torch.device) -> Prices:
         return _CPU_PRICES if device.type == "cpu" else _GPU_PRICES

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class LimitOutOfReach(RuntimeError):
-    pass
+    lowest_bytes: int
 
 
 def default_fits(problem: Problem, limit_bytes: int | None) -> bool:
@@ -63,11 +63,13 @@ def plan_for_peak(problem: Problem, target: Target, may_rewrite: bool = True) ->
         plan = replace(plan, draft=plan.draft or problem)
     else:
         lowest_bytes = min(ways.lowest_bytes(), default_bytes)
-        raise LimitOutOfReach(
+        refusal = LimitOutOfReach(
             f"activation_memory_peak_limit is {goal_bytes} bytes, but the lowest "
             f"peak reachable for this graph is {lowest_bytes} bytes "
             f"({lowest_bytes / 2**20:.1f} MiB), parameter gradients included. "
             "Raise the limit or use smaller inputs"
             + ("." if target.tiling else ", or set activation_memory_tiling = True.")
         )
+        refusal.lowest_bytes = lowest_bytes
+        raise refusal
     return replace(plan, solve_seconds=time.perf_counter() - start)

@@ -1,0 +1,104 @@
+# Owner(s): ["module: functorch"]
+import torch
+from torch import nn
+from torch._functorch._activation_checkpointing.graph import scratch
+from torch._functorch._activation_checkpointing.graph.backend import BackendModel
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.testing._internal.common_activation_budget import BudgetTestCase
+from torch.testing._internal.common_activation_peak import plan_and_measure
+from torch.testing._internal.common_device_type import (
+    instantiate_device_type_tests,
+    onlyCPU,
+)
+from torch.testing._internal.common_utils import parametrize, run_tests
+from torch.utils._activation_benchmark.measure import peak_bytes
+
+
+NO_RULE = -1
+
+
+class Autocast(nn.Sequential):
+    def forward(self, x):
+        with torch.autocast(x.device.type, torch.bfloat16):
+            return super().forward(x).float()
+
+
+def convolutions(channels, **options):
+    layers = (nn.Conv2d(channels, channels, 3, padding=1, **options) for _ in range(3))
+    return nn.Sequential(*(x for layer in layers for x in (layer, nn.ReLU())))
+
+
+MODELS = {
+    "narrow": lambda: (convolutions(3), torch.randn(4, 3, 64, 64)),
+    "depthwise": lambda: (convolutions(24, groups=24), torch.randn(4, 24, 32, 32)),
+    "channels_last": lambda: (
+        convolutions(8).to(memory_format=torch.channels_last),
+        torch.randn(4, 8, 48, 48).to(memory_format=torch.channels_last),
+    ),
+    "autocast": lambda: (
+        Autocast(nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 64)),
+        torch.randn(1024, 64),
+    ),
+}
+
+
+def last_op(function, *inputs):
+    return make_fx(function, tracing_mode="fake")(*inputs).graph.output_node().args[0]
+
+
+class TestScratch(BudgetTestCase):
+    def setUp(self):
+        super().setUp()
+        scratch._measured.clear()
+
+    def probed(self, node, room_bytes=2**30):
+        return scratch.ScratchProbe(room_bytes)(node, BackendModel(), NO_RULE)
+
+    def images(self, device):
+        return torch.ones(32, 8, 32, 32, device=device), torch.ones(8, 8, 3, 3).to(device)
+
+    @onlyCPU
+    @parametrize("name", MODELS)
+    def test_the_peak_is_predicted(self, device, name):
+        model, x = MODELS[name]()
+        plan, measured = plan_and_measure(model, [x])
+        self.assertEqual(plan.predicted_peak_bytes, measured, rtol=0.03, atol=0)
+
+    def test_a_probe_sees_what_the_allocator_does(self, device):
+        inputs = self.images(device)
+        result = torch.conv2d(*inputs)
+        expected = peak_bytes(lambda: torch.conv2d(*inputs), device) - result.nbytes
+        with torch.profiler.profile(profile_memory=True):
+            found = self.probed(last_op(torch.conv2d, *inputs))
+        self.assertEqual(found, expected, rtol=0.03, atol=1024)
+
+    @onlyCPU
+    def test_a_probe_with_little_room_runs_fewer_rows(self, device):
+        inputs, room_bytes = self.images(device), 2**20
+        node = last_op(torch.conv2d, *inputs)
+        scaled = self.probed(node, room_bytes)
+        self.assertTrue(scratch._measured)
+        self.assertFalse(any("shape=(32," in call for call in scratch._measured))
+        self.assertLess(max(scratch._measured.values()), room_bytes)
+        self.assertEqual(scaled, self.probed(node), rtol=0.1, atol=0)
+        scratch._measured.clear()
+        self.assertEqual(self.probed(node, room_bytes=1024), NO_RULE)
+
+    def test_a_random_op_is_not_run(self, device):
+        x = torch.ones(256, 256, device=device)
+        self.assertEqual(self.probed(last_op(torch.rand_like, x)), NO_RULE)
+        self.assertEqual(scratch._measured, {})
+
+    @onlyCPU
+    def test_without_a_real_device_the_rules_hold(self, device):
+        with FakeTensorMode():
+            inputs = self.images("meta")
+        self.assertEqual(self.probed(last_op(torch.conv2d, *inputs)), NO_RULE)
+
+
+instantiate_device_type_tests(TestScratch, globals(), only_for=("cpu", "cuda"))
+
+
+if __name__ == "__main__":
+    run_tests()
