@@ -56,7 +56,9 @@ class TestScratch(BudgetTestCase):
         return scratch.ScratchProbe(room_bytes)(node, BackendModel(), NO_RULE)
 
     def images(self, device):
-        return torch.ones(32, 8, 32, 32, device=device), torch.ones(8, 8, 3, 3).to(device)
+        return torch.ones(32, 8, 32, 32, device=device), torch.ones(8, 8, 3, 3).to(
+            device
+        )
 
     @onlyCPU
     @parametrize("name", MODELS)

@@ -20,7 +20,7 @@ three ways, and refrains from them in a planned graph, and only there:
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Any, TYPE_CHECKING
 
 import torch
 import torch.utils._pytree as pytree
@@ -31,6 +31,12 @@ from torch._functorch._activation_checkpointing.graph.backend import (
     is_pointwise,
     op_packet,
 )
+from torch._higher_order_ops.auto_functionalize import (
+    auto_functionalized,
+    auto_functionalized_v2,
+    get_mutable_args,
+)
+from torch._higher_order_ops.triton_kernel_wrap import triton_kernel_wrapper_functional
 from torch._inductor import config
 
 
@@ -77,6 +83,14 @@ _SLOW_ON_CPU = (
     aten.log2,
     aten.sigmoid,
     aten.tanh,
+)
+
+_SCATTERS = (
+    aten._unsafe_index_put,
+    aten.index_put,
+    aten.scatter,
+    aten.scatter_add,
+    aten.scatter_reduce,
 )
 
 _REDUCTIONS = (
@@ -132,6 +146,8 @@ class InductorModel(BackendModel):
         self.channels_last = channels_last
         self._cpu_limits = _InlineLimits.from_config(on_cpu=True)
         self._gpu_limits = _InlineLimits.from_config(on_cpu=False)
+        self.reuses_operands = config.inplace_buffers
+        self.reuses_saved = torch._functorch.config.donated_buffer
         self._max_shared_loads = config.realize_reads_threshold
         # The loop is Python, and a generator's state cannot be set in a CUDA graph.
         self.runs_tiles = not (config.cpp_wrapper or config.fx_wrapper)
@@ -149,6 +165,22 @@ class InductorModel(BackendModel):
             )
             and node.meta["val"].dim() == 4
         )
+
+    def is_fusible(self, node: fx.Node) -> bool:
+        return _is_fusible(node)
+
+    def writes_into(self, node: fx.Node) -> list[fx.Node]:
+        kwargs: Any = node.kwargs
+        if op_packet(node) in _SCATTERS:
+            return node.all_input_nodes[:1]
+        if node.target is triton_kernel_wrapper_functional:
+            return [kwargs["kwargs"][name] for name in kwargs["tensors_to_clone"]]
+        if node.target is auto_functionalized_v2:
+            return list(kwargs["_all_bases"])
+        if node.target is auto_functionalized:
+            names, _ = get_mutable_args(node.args[0])  # type: ignore[arg-type]
+            return list(filter(None, pytree.tree_leaves([kwargs[n] for n in names])))
+        return []
 
     def shares_kernel_call(self, node: fx.Node) -> bool:
         # On the CPU, consecutive loops are one C++ function.

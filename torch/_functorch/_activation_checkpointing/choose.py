@@ -45,6 +45,7 @@ from torch._functorch._activation_checkpointing.graph.recompute_rules import (
     save_what_checkpoint_cannot_replay,
 )
 from torch._functorch._activation_checkpointing.graph.rewrites import (
+    bypass_regions,
     expose_random_masks,
     read_sizes_early,
     restore_tuple_values,
@@ -53,6 +54,7 @@ from torch._functorch._activation_checkpointing.graph.scratch import ScratchProb
 from torch._functorch._activation_checkpointing.graph.tangents import (
     mark_optional_tangents,
 )
+from torch._functorch._activation_checkpointing.graph.values import is_body
 from torch._functorch._activation_checkpointing.peak.size_bounds import (
     bound_sizes,
     sizes_to_plan_for,
@@ -81,6 +83,7 @@ if TYPE_CHECKING:
     import sympy
 
     from torch import fx
+    from torch._functorch._activation_checkpointing.graph.backend import BackendModel
     from torch._functorch._activation_checkpointing.graph.values import NodeInfo
 
 
@@ -118,6 +121,9 @@ class Partitioner:
     agree_across_ranks: Callable[[fx.Graph, list[fx.Node]], list[fx.Node]]
     custom_solver_type: type
     custom_estimator_type: type
+    # The options of activation quantization, if it is on, and what it would apply to.
+    quantization: Mapping[str, Any] | None
+    should_quantize: Callable[[fx.Node], bool]
 
 
 class FinalValues(list["fx.Node"]):
@@ -136,8 +142,14 @@ def choose_saved_values(
         get_peak_limit(),
         config.activation_memory_tiling,
     )
-    # The body of a higher-order op has no descriptors, and keeps to the settings.
-    decider = active_decider() if "desc" in joint_graph.output_node().meta else None
+    if target.solver == "peak_aware" and is_body(joint_graph):
+        # A body runs many times. What it saves adds up, and its own peak matters little.
+        with config.patch(
+            activation_memory_budget_solver="dp_knapsack_sliding_hirschberg",
+            activation_memory_peak_limit=None,
+        ):
+            return choose_saved_values(joint_graph, node_info, budget, partitioner)
+    decider = None if is_body(joint_graph) else active_decider()
     if decider:
         target = Target("peak_aware", 1, tiling=target.tiling)
 
@@ -157,7 +169,7 @@ def choose_saved_values(
     problem = Problem(
         joint_graph,
         node_info,
-        backend_of(joint_graph),
+        _with_quantization(backend_of(joint_graph), node_info, partitioner),
         tuple(partitioner.min_cut(joint_graph, node_info)),
         functools.cache(functools.partial(_price, partitioner.estimate_runtime)),
         is_priced,
@@ -196,6 +208,20 @@ def _keep_to_limit(
     return _keep_to_limit(problem, target, partitioner, lowest_bytes)
 
 
+def _with_quantization(
+    backend: BackendModel, node_info: Any, partitioner: Partitioner
+) -> BackendModel:
+    if (options := partitioner.quantization) is None:
+        return backend
+    exempt = {node.name for node in node_info.static_lifetime_input_nodes}
+    if options.get("exclude_primals", False):
+        exempt.update(node.name for node in node_info.inputs)
+    return backend.using(
+        quantizes=lambda n: n.name not in exempt and partitioner.should_quantize(n),
+        quantizes_with_scale=options.get("use_scaling", True),
+    )
+
+
 def _price(estimate_runtime: Callable[[fx.Node], float], node: fx.Node) -> float:
     """The built-in estimators run ops, which can raise. That must not fail a compile."""
     estimator = config.activation_memory_budget_runtime_estimator
@@ -213,6 +239,7 @@ def _rewritten(problem: Problem) -> Problem:
     """``problem``, with its graph made safe and cheap for plans besides the default."""
     graph, node_info = problem.joint_graph, problem.node_info
     restore_tuple_values(graph)
+    bypass_regions(graph, node_info)
     mark_overwritable_outputs(graph, node_info, problem.default_saved)
     expose_random_masks(graph, node_info)
     read_sizes_early(graph, node_info)

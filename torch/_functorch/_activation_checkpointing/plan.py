@@ -21,6 +21,7 @@ from torch._functorch._activation_checkpointing.graph.rewrites import (
 )
 from torch._functorch._activation_checkpointing.graph.values import (
     backward_needs,
+    is_tensor,
     is_view,
     LOOP,
     storage_bytes,
@@ -109,6 +110,20 @@ class Problem:
         return BufferGraph(
             self.joint_graph, self.node_info, self.backend, self.outputs_dropped
         )
+
+    def buffers_saving(self, saved: Iterable[fx.Node]) -> BufferGraph:
+        """``buffers``, where forward also runs the ops of backward that are saved."""
+        graph, info = self.joint_graph, self.node_info
+        moved = [n for n in saved if is_tensor(n) and not info.is_required_fw(n)]
+        if not moved:
+            return self.buffers
+        same = {node: node for node in graph.nodes}
+        phases = Phases.of_rewritten(graph, graph, info, same, OrderedSet(moved))
+        return BufferGraph(graph, phases, self.backend, self.outputs_dropped)
+
+    @functools.cached_property
+    def default_buffers(self) -> BufferGraph:
+        return self.buffers_saving(self.default_saved)
 
     @functools.cached_property
     def can_be_rewritten(self) -> bool:

@@ -11,6 +11,7 @@ from torch._functorch._activation_checkpointing.graph.values import (
     describe,
     EARLY,
     forward_ops,
+    is_body,
     storage_bytes,
 )
 from torch._functorch._activation_checkpointing.peak.liveness import predict_peak
@@ -45,7 +46,7 @@ register_plan_observer(
 
 def summarize(problem: Problem, target: Target, plan: Plan) -> PlanSummary:
     solver = target.solver
-    peak = predict_peak(problem.buffers, plan.saved)
+    peak = predict_peak(problem.buffers_saving(plan.saved), plan.saved)
     info = problem.node_info
     flops = {
         op: count_flops(op)
@@ -80,9 +81,10 @@ def summarize(problem: Problem, target: Target, plan: Plan) -> PlanSummary:
 def _saves_bytes_in_vain(problem: Problem, plan: Plan) -> bool:
     default = problem.default_saved
     return (
-        problem.saved_bytes(plan.saved) < problem.saved_bytes(default)
-        and predict_peak(problem.buffers, plan.saved).nbytes
-        >= predict_peak(problem.buffers, default).nbytes
+        not is_body(problem.joint_graph)
+        and problem.saved_bytes(plan.saved) < problem.saved_bytes(default)
+        and predict_peak(problem.buffers_saving(plan.saved), plan.saved).nbytes
+        >= predict_peak(problem.default_buffers, default).nbytes
     )
 
 

@@ -116,7 +116,19 @@ def _convolution_scratch(node: fx.Node, made_channels_last: bool) -> int:
     return max(in_bytes + weight_bytes, out_bytes * (2 if transposed else 1))
 
 
+def _scan_scratch(node: fx.Node) -> int:
+    """It holds the first step's results and the last's, and scatters by 64-bit indices."""
+    carried: Any = node.args[1]
+    stacked = filter(torch.is_tensor, node.meta["val"][len(carried) :])
+    steps = [
+        (math.prod(_shape(result)[1:]), result.element_size()) for result in stacked
+    ]
+    return sum(numel * (2 * itemsize + 8) for numel, itemsize in steps)
+
+
 def _aten_scratch(node: fx.Node) -> int:
+    if node.target is torch.ops.higher_order.scan:
+        return _scan_scratch(node)
     inputs = [
         val
         for arg in node.all_input_nodes
@@ -177,6 +189,13 @@ class BackendModel:
     # Whether it can run a ``tile_loop``, and an op under a saved state of the generator.
     runs_tiles: bool = True
     replays_random_ops: bool = True
+    # Whether an elementwise kernel overwrites an operand that nothing else needs, and
+    # whether that may be one that forward saved.
+    reuses_operands: bool = False
+    reuses_saved: bool = False
+    # Whether the partitioner would save a value in 8 bits, and with a scale.
+    quantizes: Callable[[fx.Node], bool] | None = None
+    quantizes_with_scale: bool = True
     # (node, this model, what the rules say): a kernel's scratch memory, as measured.
     probe: Callable[[fx.Node, "BackendModel", int], int] | None = None
 
@@ -226,6 +245,14 @@ class BackendModel:
     def copies_view(self, node: fx.Node) -> bool:
         """Whether ``node`` is a view that gets a buffer of its own."""
         return False
+
+    def is_fusible(self, node: fx.Node) -> bool:
+        """Whether ``node`` can share a kernel with its neighbours."""
+        return False
+
+    def writes_into(self, node: fx.Node) -> list[fx.Node]:
+        """The operands that ``node`` copies and changes, or just changes if it may."""
+        return []
 
     def shares_kernel_call(self, node: fx.Node) -> bool:
         """Whether ``node`` runs in one call with its neighbours, freeing nothing."""

@@ -2,26 +2,35 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import NamedTuple, TYPE_CHECKING
 
 import torch
+import torch.utils._pytree as pytree
+from torch._functorch._activation_checkpointing.graph.backend import tensor_bytes
 from torch._functorch._activation_checkpointing.graph.outputs import (
     overwritable_storages,
 )
+from torch._functorch._activation_checkpointing.graph.phases import Phases
 from torch._functorch._activation_checkpointing.graph.recompute_rules import (
     find_unrecomputable,
 )
+from torch._functorch._activation_checkpointing.graph.reuse import find_overwritten
 from torch._functorch._activation_checkpointing.graph.rewrites import (
     find_mutated_inputs,
 )
 from torch._functorch._activation_checkpointing.graph.values import (
     aliased_input,
+    bodies_of,
     EXPECTED_ABSENT,
     IN_PLACE,
     is_checkpointed,
     is_saveable,
+    is_tensor,
+    LOOP,
+    passed_through,
     storage_bytes,
 )
 from torch.fx.experimental.proxy_tensor import is_sym_node
@@ -51,6 +60,21 @@ class Op:
     kernel_end: int | None = None
     reads: list[int] = field(default_factory=list)
     writes: list[int] = field(default_factory=list)
+    # The buffers that it may overwrite when backward runs it.
+    overwrites: list[int] = field(default_factory=list)
+    # The device that its workspace is on, as an index.
+    lane: int = 0
+
+
+class SavedCopy(NamedTuple):
+    """What backward gets in place of a saved buffer."""
+
+    nbytes: int
+    # Whether backward widens it again into a buffer of its own.
+    is_unpacked: bool = False
+    # What forward allocates meanwhile to make it, and backward to widen it.
+    packing_bytes: int = 0
+    unpacking_bytes: int = 0
 
 
 @dataclass
@@ -63,9 +87,30 @@ class Buffer:
     # Outputs of either graph, and tangents, live until backward returns.
     held_from_forward: bool = False
     held_from_backward: bool = False
-    # Whether what backward gets, if this is saved, is a copy.
-    saved_as_copy: bool = False
+    saved_copy: SavedCopy | None = None
     readers: list[int] = field(default_factory=list)
+    # The ops that put their result in its place, if they are the last to read it.
+    overwriter_in_forward: int | None = None
+    overwriters_in_backward: list[int] = field(default_factory=list)
+    lane: int = 0
+
+
+def _results(node: fx.Node) -> list[torch.Tensor]:
+    return list(filter(torch.is_tensor, pytree.tree_leaves(node.meta.get("val"))))
+
+
+def _unread_bytes(node: fx.Node) -> int:
+    """An op makes all of its results, and those that nothing reads are freed at once."""
+    results = node.meta.get("val")
+    if not isinstance(results, (tuple, list)) or aliased_input(node):
+        return 0
+    if bodies_of(node) or any(
+        user.target is not operator.getitem for user in node.users
+    ):
+        return 0
+    read = [user.args[1] for user in node.users]
+    unread = (x for i, x in enumerate(results) if i not in read and torch.is_tensor(x))
+    return sum(map(tensor_bytes, unread))
 
 
 class BufferGraph:
@@ -75,6 +120,9 @@ class BufferGraph:
     Ops and buffers refer to each other by index. Inputs were allocated by the
     caller and are no buffers. Views and ``getitem`` are folded into the buffer
     that they refer to.
+
+    Each device's bytes are a lane of their own. Beside an accelerator, the host's
+    do not count.
     """
 
     def __init__(
@@ -87,6 +135,8 @@ class BufferGraph:
         # If so, forward's outputs live until it returns, not until backward does.
         self.outputs_dropped = outputs_dropped
         self._backend = backend
+        self.reuses_saved = backend.reuses_saved
+        self._body_bytes: dict[fx.GraphModule, int] = {}
         self.ops: list[Op] = []
         self.buffers: list[Buffer] = []
         self._buffer_of: dict[fx.Node, int] = {}
@@ -106,19 +156,108 @@ class BufferGraph:
                 backward_started or node_info.is_required_bw(node)
             )
             if node in mutated or backend.copies_input(node):
-                self._add_copy_of_input(node)
+                self._add_copy_of_input(node, storage_bytes(node))
+            elif node.op == "placeholder" and in_forward and self._is_quantized(node):
+                self._add_copy_of_input(node, 0)
             elif node.op == "call_function" or on_tangent:
                 recomputable = node not in unrecomputable
                 self._add(Op(node, in_forward, in_backward, recomputable), on_tangent)
 
         for op in self.ops:
-            op.workspace_bytes = backend.workspace_bytes(op.node)
+            op.workspace_bytes = self._workspace_bytes(op.node)
         for op in self._find_inlined(forward_only=True):
             op.inlined_in_forward = True
         for op in self._find_inlined(forward_only=False):
             op.inlined_in_backward = True
         self._group_kernel_calls(lambda op: op.in_forward)
         self._group_kernel_calls(lambda op: op.in_backward)
+        if backend.generates_kernels:
+            find_overwritten(self, backend)
+        for buffer in self.buffers:
+            if buffer.saveable and self._is_quantized(buffer.node):
+                buffer.saved_copy = self._quantized(buffer)
+        self.num_lanes = self._assign_lanes()
+
+    def buffer_of(self, node: fx.Node) -> int | None:
+        return self._buffer_of.get(node)
+
+    def forward_frees(self) -> list[int]:
+        """When forward is done with each buffer: 2i as op i starts, 2i + 1 as it ends."""
+        frees, release = [0] * len(self.buffers), [0] * len(self.ops)
+        for index, op in reversed(list(enumerate(self.ops))):
+            if not op.in_forward:
+                continue
+            release[index] = 2 * (op.kernel_end or index) + 1
+            for written in op.writes:
+                buffer = self.buffers[written]
+                reads = (release[reader] for reader in buffer.readers)
+                frees[written] = max([2 * index + 1, *reads])
+                if op.inlined_in_forward:
+                    release[index] = max(release[index], frees[written])
+                elif buffer.overwriter_in_forward is not None:
+                    frees[written] = 2 * buffer.overwriter_in_forward
+        return frees
+
+    def forward_peak_bytes(self) -> int:
+        """The peak of a graph that has no backward, its results included."""
+        change = [0] * (2 * len(self.ops) + 1)
+        for index, op in enumerate(self.ops):
+            change[2 * index] += op.workspace_bytes * op.in_forward
+            change[2 * index + 1] -= op.workspace_bytes * op.in_forward
+        for buffer, freed in zip(self.buffers, self.forward_frees()):
+            if freed and not self.ops[buffer.writer].inlined_in_forward:
+                change[2 * buffer.writer] += buffer.nbytes
+                change[-1 if buffer.held_from_forward else freed] -= buffer.nbytes
+        return max(itertools.accumulate(change))
+
+    def _workspace_bytes(self, node: fx.Node) -> int:
+        own = self._backend.workspace_bytes(node) + _unread_bytes(node)
+        if LOOP in node.meta or not (bodies := bodies_of(node)):
+            return own
+        for body in bodies:
+            if body not in self._body_bytes:
+                self._body_bytes[body] = peak_of_body(body.graph, self._backend)
+        running = max(self._body_bytes[body] for body in bodies)
+        ops = torch.ops.higher_order
+        if node.target not in (ops.invoke_subgraph, ops.cond):
+            return own + running
+        # The body runs once, and its results are the op's.
+        made = (user for user in node.users if not passed_through(user))
+        return own + max(running - sum(map(storage_bytes, made)), 0)
+
+    def _is_quantized(self, node: fx.Node) -> bool:
+        quantizes = self._backend.quantizes
+        return quantizes is not None and is_tensor(node) and quantizes(node)
+
+    def _quantized(self, buffer: Buffer) -> SavedCopy:
+        backend, val = self._backend, buffer.node.meta["val"]
+        numel = tensor_bytes(val) // val.element_size()
+        readers = (self.ops[i] for i in buffer.readers if not self.ops[i].in_forward)
+        if backend.generates_kernels:
+            return SavedCopy(
+                numel, not all(backend.is_fusible(r.node) for r in readers)
+            )
+        # It is scaled and clamped in float32, and divided by the scale again.
+        scaled = backend.quantizes_with_scale
+        return SavedCopy(numel, True, 8 * numel * scaled, tensor_bytes(val) * scaled)
+
+    def _assign_lanes(self) -> int:
+        def device_of(node: fx.Node) -> torch.device | None:
+            return next((result.device for result in _results(node)), None)
+
+        devices = OrderedSet(filter(None, (device_of(b.node) for b in self.buffers)))
+        if len(devices) < 2:
+            return 1
+        counted = [x for x in devices if x.type not in ("cpu", "meta")] or list(devices)
+        lanes = {device: lane for lane, device in enumerate(counted)}
+        for buffer in self.buffers:
+            buffer.lane = lanes.get(device := device_of(buffer.node), 0)  # type: ignore[arg-type]
+            if device not in lanes:
+                buffer.nbytes, buffer.saved_copy = 0, None
+        for op in self.ops:
+            op.lane = lanes.get(device := device_of(op.node), 0)  # type: ignore[arg-type]
+            op.workspace_bytes *= device in lanes
+        return len(lanes)
 
     def buffers_of(self, nodes: Iterable[fx.Node]) -> OrderedSet[int]:
         """The buffers that saving ``nodes`` keeps."""
@@ -173,7 +312,9 @@ class BufferGraph:
     def _add(self, op: Op, on_tangent: bool) -> None:
         node = op.node
         shares_storage = op.recomputable and not self._backend.copies_view(node)
-        source = aliased_input(node) if shares_storage else None
+        source = passed_through(node) or (
+            aliased_input(node) if shares_storage else None
+        )
         if IN_PLACE in node.meta:
             source = node.all_input_nodes[0]
         if source is not None:
@@ -199,10 +340,10 @@ class BufferGraph:
         buffer = self._add_buffer(Buffer(node, nbytes, writer, saveable))
         buffer.held_from_backward = node.op == "placeholder"
 
-    def _add_copy_of_input(self, node: fx.Node) -> None:
+    def _add_copy_of_input(self, node: fx.Node, nbytes: int) -> None:
         # Forward makes the copy, and backward has nothing to make it from again.
         writer = self._add_op(Op(node, True, False, recomputable=False))
-        self._add_buffer(Buffer(node, storage_bytes(node), writer, saveable=True))
+        self._add_buffer(Buffer(node, nbytes, writer, saveable=True))
 
     def _add_op(self, op: Op) -> int:
         index = len(self.ops)
@@ -230,4 +371,14 @@ class BufferGraph:
                 buffer.held_from_forward = True
         for node in overwritable_storages(output.graph):
             if node in self._buffer_of:
-                self.buffers[self._buffer_of[node]].saved_as_copy = True
+                buffer = self.buffers[self._buffer_of[node]]
+                buffer.saved_copy = SavedCopy(buffer.nbytes)
+
+
+def peak_of_body(graph: fx.Graph, backend: BackendModel) -> int:
+    """The most that one run of a higher-order op's body has allocated at once."""
+    inputs, results = graph.find_nodes(op="placeholder"), graph.output_node()
+    phases = Phases(graph, inputs, results.all_input_nodes)
+    return BufferGraph(
+        graph, phases, backend.using(quantizes=None)
+    ).forward_peak_bytes()

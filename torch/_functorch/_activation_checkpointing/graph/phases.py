@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import torch.utils._pytree as pytree
 from torch import fx
@@ -15,9 +15,12 @@ if TYPE_CHECKING:
     from torch._functorch._activation_checkpointing.graph.values import NodeInfo
 
 
+_T = TypeVar("_T")
+
+
 def closure(
-    nodes: Iterable[fx.Node], neighbours: Callable[[fx.Node], Iterable[fx.Node]]
-) -> OrderedSet[fx.Node]:
+    nodes: Iterable[_T], neighbours: Callable[[_T], Iterable[_T]]
+) -> OrderedSet[_T]:
     found = OrderedSet(nodes)
     stack = list(found)
     while stack:

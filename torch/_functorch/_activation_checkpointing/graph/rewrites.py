@@ -16,7 +16,9 @@ from torch._functorch._activation_checkpointing.graph.values import (
     backward_needs,
     CHANGED_NEXT,
     get_argument,
+    in_region,
     is_pinned_to_forward,
+    passed_through,
     storage_root,
 )
 from torch._functorch._aot_autograd.descriptors import (
@@ -145,6 +147,29 @@ def read_sizes_early(joint_graph: fx.Graph, node_info: NodeInfo) -> bool:
         node.all_input_nodes[0].append(node)
     _add_to_forward(joint_graph, node_info, moved)
     return bool(moved)
+
+
+def bypass_regions(joint_graph: fx.Graph, node_info: NodeInfo) -> None:
+    """
+    Take what a nested compile region only hands back, such as a transposed weight, from
+    the region's operand. Backward then need not run the region to get it.
+    """
+    added = []
+
+    def outside(inner: fx.Node, known: dict[fx.Node, Any]) -> Any:
+        if inner not in known:
+            known[inner] = joint_graph.node_copy(inner, lambda x: outside(x, known))
+            known[inner].meta.pop("recompute", None)
+            added.append(known[inner])
+        return known[inner]
+
+    for node in node_info.required_fw_nodes:
+        if passed_through(node) and (found := in_region(node)):
+            with joint_graph.inserting_before(node):
+                source = outside(*found)
+            # Edited in place, so that a plan which saves it stays valid.
+            node.target, node.args = aten.alias.default, (source,)
+    _add_to_forward(joint_graph, node_info, added)
 
 
 def restore_tuple_values(joint_graph: fx.Graph) -> None:

@@ -218,7 +218,9 @@ def _calls(node: fx.Node, channels_last: bool) -> Iterator[_Call]:
     values = {arg: whole(arg) for arg in node.all_input_nodes}
     split = next((split for split in splits_of(node) if split.reads), None)
     dims = dict(split.reads) if split else {}
-    total_rows = rows = max((values[x].shape[dim] for x, dim in dims.items()), default=1)
+    total_rows = rows = max(
+        (values[x].shape[dim] for x, dim in dims.items()), default=1
+    )
     results = pytree.tree_leaves(node.meta["val"])
     shrinking = [x.meta["val"] for x in dims]
     shrinking += (
@@ -226,13 +228,19 @@ def _calls(node: fx.Node, channels_last: bool) -> Iterator[_Call]:
         for result, dim in zip(results, split.writes if split else ())
         if result is not None and isinstance(dim, int)
     )
-    total_bytes, shrinking_bytes = (sum(map(tensor_bytes, x)) for x in (tensors, shrinking))
+    total_bytes, shrinking_bytes = (
+        sum(map(tensor_bytes, x)) for x in (tensors, shrinking)
+    )
     while rows:
         share = rows / total_rows
         fewer = {x: values[x].with_rows(dim, rows) for x, dim in dims.items()}
-        arguments = fx.map_arg((node.args, node.kwargs), {**values, **fewer}.__getitem__)
+        arguments = fx.map_arg(
+            (node.args, node.kwargs), {**values, **fewer}.__getitem__
+        )
         nbytes = total_bytes - int((1 - share) * shrinking_bytes)
-        yield _Call(node.target, arguments, tensors[0].device, _settings(), nbytes, share)
+        yield _Call(
+            node.target, arguments, tensors[0].device, _settings(), nbytes, share
+        )
         rows //= 2
 
 
@@ -263,7 +271,10 @@ class ScratchProbe:
                 needed = call.nbytes * (1 + scratch_per_byte)
                 if needed <= self.room_bytes and (
                     call.device.type != "cpu"
-                    or (needed <= _MOST_CPU_BYTES and call.share * flops <= _MOST_CPU_FLOPS)
+                    or (
+                        needed <= _MOST_CPU_BYTES
+                        and call.share * flops <= _MOST_CPU_FLOPS
+                    )
                 ):
                     return call
             return None

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol, TYPE_CHECKING
 import torch
 from torch import fx
 from torch._functorch._activation_checkpointing.compat import size_hint
+from torch._guards import TracingContext
 from torch.utils._ordered_set import OrderedSet
 from torch.utils.checkpoint import CheckpointPolicy
 
@@ -86,9 +87,47 @@ def is_view(node: fx.Node) -> bool:
     return aliased_input(node) is not None and not (schema and schema.is_mutable)
 
 
+def bodies_of(node: fx.Node) -> list[fx.GraphModule]:
+    """The graphs that a higher-order op runs."""
+    owner = node.graph.owning_module
+    if owner is None or not isinstance(node.target, torch._ops.HigherOrderOperator):
+        return []
+    named = (arg for arg in node.all_input_nodes if arg.op == "get_attr")
+    found = (operator.attrgetter(str(arg.target))(owner) for arg in named)
+    return [body for body in found if isinstance(body, fx.GraphModule)]
+
+
+def in_region(node: fx.Node) -> tuple[fx.Node, dict[fx.Node, Any]] | None:
+    """For a result of a nested compile region: its node there, and the inputs' operands."""
+    call: Any = node.args[0] if node.target is operator.getitem else None
+    if getattr(call, "target", None) is not torch.ops.higher_order.invoke_subgraph:
+        return None
+    for body in bodies_of(call):
+        result = body.graph.output_node().args[0][node.args[1]]  # type: ignore[index]
+        inputs = body.graph.find_nodes(op="placeholder")
+        if isinstance(result, fx.Node) and is_tensor(result):
+            return result, dict(zip(inputs, call.args[2:]))
+    return None
+
+
+def passed_through(node: fx.Node) -> fx.Node | None:
+    """The operand of a nested compile region that it hands back as ``node``, to save."""
+    if found := in_region(node):
+        return found[1].get(storage_root(found[0]))
+    return None
+
+
+def is_body(graph: fx.Graph) -> bool:
+    """Whether a higher-order op runs ``graph``. AOTAutograd describes only its own."""
+    ends = (*graph.find_nodes(op="placeholder"), graph.output_node())
+    return TracingContext.try_get() is not None and all(
+        "desc" not in node.meta for node in ends
+    )
+
+
 def storage_root(node: fx.Node) -> fx.Node:
     """The node that allocated ``node``'s storage."""
-    while source := aliased_input(node):
+    while source := aliased_input(node) or passed_through(node):
         node = source
     return node
 
@@ -125,16 +164,9 @@ def nested_nodes(node: fx.Node) -> Iterator[fx.Node]:
     if loop := node.meta.get(LOOP):
         yield from loop.ops
         return
-    owner = node.graph.owning_module
-    if owner is None or not isinstance(node.target, torch._ops.HigherOrderOperator):
-        return
-    for arg in node.all_input_nodes:
-        if arg.op != "get_attr":
-            continue
-        body = operator.attrgetter(str(arg.target))(owner)
-        if isinstance(body, fx.GraphModule):
-            for inner in body.graph.nodes:
-                yield from nested_nodes(inner)
+    for body in bodies_of(node):
+        for inner in body.graph.nodes:
+            yield from nested_nodes(inner)
 
 
 def forward_ops(node: fx.Node, node_info: NodeInfo) -> tuple[fx.Node, ...]:

@@ -109,7 +109,7 @@ class Frontier:
     @functools.cached_property
     def default(self) -> Choice:
         """The plan of budget 1."""
-        graph, saved = self._problem.buffers, self._problem.default_saved
+        graph, saved = self._problem.default_buffers, self._problem.default_saved
         model = LivenessModel(graph, [0] * len(graph.ops), graph.buffers_of(saved))
         plan = Plan(saved, self._problem.order_on_demand(saved))
         return Choice(_heights(model), 0, plan)

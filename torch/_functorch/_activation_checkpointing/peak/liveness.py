@@ -14,8 +14,10 @@ so here a change costs only as much as the lifetimes that it moves.
 from __future__ import annotations
 
 import heapq
-from collections import defaultdict
-from typing import NamedTuple, TYPE_CHECKING
+from typing import Any, NamedTuple, TYPE_CHECKING
+
+from torch._functorch._activation_checkpointing.graph.backend import tensor_bytes
+from torch._functorch._activation_checkpointing.peak.timeline import Timeline
 
 
 if TYPE_CHECKING:
@@ -25,92 +27,8 @@ if TYPE_CHECKING:
     from torch._functorch._activation_checkpointing.graph.buffers import BufferGraph
 
 
-class _Timeline:
-    """
-    Live bytes over time, where a time is ``step * stride + offset``.
-
-    A step holds a few events. A segment tree over the steps keeps each range's net
-    change and highest running total, so a peak costs O(log steps) per changed step.
-    """
-
-    def __init__(self, steps: int, stride: int) -> None:
-        self._stride = stride
-        self._leaves = 1 << (steps - 1).bit_length()
-        self._events: dict[int, dict[int, int]] = defaultdict(dict)
-        self._net = [0] * (2 * self._leaves)
-        self._high = [0] * (2 * self._leaves)
-        self.dirty: set[int] = set()
-
-    def add(self, time: int, nbytes: int) -> None:
-        step = time // self._stride
-        events = self._events[step]
-        if total := events.pop(time, 0) + nbytes:
-            events[time] = total
-        self.dirty.add(step)
-
-    def _flush(self) -> None:
-        net, high = self._net, self._high
-        parents = set()
-        for step in self.dirty:
-            events = self._events[step]
-            total = highest = 0
-            for time in sorted(events):
-                total += events[time]
-                if total > highest:
-                    highest = total
-            leaf = self._leaves + step
-            net[leaf], high[leaf] = total, highest
-            parents.add(leaf >> 1)
-        self.dirty.clear()
-        while parents and 0 not in parents:
-            for parent in parents:
-                left = 2 * parent
-                net[parent] = net[left] + net[left + 1]
-                through = net[left] + high[left + 1]
-                high[parent] = max(high[left], through)
-            parents = {parent >> 1 for parent in parents}
-
-    def peak(self) -> int:
-        self._flush()
-        return self._high[1]
-
-    def peak_between(self, first_step: int, last_step: int) -> int:
-        self._flush()
-        net, high = self._net, self._high
-        low, end = first_step + self._leaves, last_step + self._leaves + 1
-        live, tree = 0, low
-        while tree > 1:
-            if tree & 1:
-                live += net[tree - 1]
-            tree >>= 1
-        lefts: list[int] = []
-        rights: list[int] = []
-        while low < end:
-            if low & 1:
-                lefts.append(low)
-            if end & 1:
-                rights.append(end - 1)
-            low, end = (low + 1) >> 1, end >> 1
-        highest = 0
-        for tree in lefts + rights[::-1]:
-            highest = max(highest, live + high[tree])
-            live += net[tree]
-        return highest
-
-    def peak_time(self) -> int:
-        """The earliest time at which the peak is reached."""
-        wanted, tree = self.peak(), 1
-        while tree < self._leaves:
-            tree *= 2
-            if self._high[tree] != wanted:
-                wanted -= self._net[tree]
-                tree += 1
-        step = tree - self._leaves
-        for time, nbytes in sorted(self._events[step].items()):
-            wanted -= nbytes
-            if wanted <= 0:
-                return time
-        return step * self._stride
+# A buffer, or a copy of it, takes so many bytes from a time until another.
+_Life = tuple[int, int, int]
 
 
 class Peak(NamedTuple):
@@ -151,33 +69,23 @@ class LivenessModel:
         self._stride = 2 * n + 2
         self._last_step = 2 * n
         self._never = 2 * n + 1
-        self._timeline = _Timeline(2 * n + 2, self._stride)
+        self._timeline = Timeline(2 * n + 2, self._stride, graph.num_lanes)
+        self._hold = self._timeline.hold
         # No op runs at this time. Forward has returned, and backward has not begun.
         self._between = n * self._stride - 1
         self._reserved = (0, 0, 0)
         # Per op: its step in backward, and when it lets go of its inputs there.
         self._step = [self._never] * n
         self._release = [0] * n
-        # Per buffer: the (start, stop) times of its lives, and its first demand.
-        self._lives: list[tuple[tuple[int, int], ...]] = [()] * len(graph.buffers)
+        # Per buffer: its lives, and its first demand.
+        self._lives: list[tuple[_Life, ...]] = [()] * len(graph.buffers)
         self._needed_at = [self._never] * len(graph.buffers)
 
-        self._forward_stop = [0] * len(graph.buffers)
-        release = [0] * n
-        for index in reversed(range(n)):
-            op = graph.ops[index]
-            if not op.in_forward:
-                continue
-            start = index * self._stride + 2 * index
-            self._hold(start, start + 1, op.workspace_bytes)
-            end = op.kernel_end or index
-            release[index] = end * self._stride + 2 * end + 1
-            for written in op.writes:
-                readers = graph.buffers[written].readers
-                stop = max([start + 1, *(release[reader] for reader in readers)])
-                self._forward_stop[written] = stop
-                if op.inlined_in_forward:
-                    release[index] = max(release[index], stop)
+        self._forward_stop = [t // 2 * self._stride + t for t in graph.forward_frees()]
+        for index, op in enumerate(graph.ops):
+            if op.in_forward:
+                start = index * self._stride + 2 * index
+                self._hold(start, start + 1, op.workspace_bytes, op.lane)
         self._propagate(range(n))
 
     def set_saved(self, buffers: Iterable[int]) -> None:
@@ -193,7 +101,7 @@ class LivenessModel:
             self.saved[index] = not self.saved[index]
         pending, self._timeline.dirty = self._timeline.dirty, set()
         self._propagate(self.graph.buffers[index].writer for index in buffers)
-        moved = [step for step in self._timeline.dirty if step >= self._num_ops]
+        moved = [step for step in self._timeline.dirty_steps() if step >= self._num_ops]
         self._timeline.dirty |= pending
         return (min(moved), max(moved)) if moved else (self._never, self._never)
 
@@ -206,21 +114,19 @@ class LivenessModel:
         times = 0, self._between - 1, self._between + 1, self._never * self._stride
         wanted = forward, between, backward
         for start, stop, old, new in zip(times, times[1:], self._reserved, wanted):
-            self._hold(start, stop, new - old)
+            for lane in range(self.graph.num_lanes):
+                self._hold(start, stop, new - old, lane)
         self._reserved = wanted
 
     def phase_bytes(self) -> tuple[int, int, int]:
         """Forward's peak, what it leaves alive, and backward's peak; none reserved."""
         self.reserve(0, 0, 0)
         n = self._num_ops
-        between = sum(
-            buffer.nbytes
-            for buffer, lives in zip(self.graph.buffers, self._lives)
-            for start, stop in lives
-            if start <= self._between < stop
-        )
+        between = [0] * self.graph.num_lanes
+        for index, nbytes in self._alive(self._between).items():
+            between[self.graph.buffers[index].lane] += nbytes
         forward = self.peak_bytes((0, max(n - 1, 0)))
-        return forward, between, self.peak_bytes((n, self._last_step))
+        return forward, max(between), self.peak_bytes((n, self._last_step))
 
     def peak_during(self, nodes: Sequence[fx.Node]) -> int:
         """The most live bytes while ``nodes``, a run of forward or of backward, run."""
@@ -254,8 +160,19 @@ class LivenessModel:
         return [
             index
             for index, lives in enumerate(self._lives)
-            if any(start < last and stop >= first for start, stop in lives)
+            if any(start < last and stop >= first for start, stop, _ in lives)
         ]
+
+    def alive_at_peak(self) -> dict[int, int]:
+        """The bytes that each buffer, with its copies, takes at the peak."""
+        return self._alive(self._timeline.peak_time())
+
+    def _alive(self, time: int) -> dict[int, int]:
+        taken = (
+            sum(nbytes for start, stop, nbytes in lives if start <= time < stop)
+            for lives in self._lives
+        )
+        return {index: nbytes for index, nbytes in enumerate(taken) if nbytes}
 
     def ops_spared_by(self, buffers: Sequence[int]) -> list[int]:
         """The ops that backward would no longer run if ``buffers`` were saved too."""
@@ -281,11 +198,6 @@ class LivenessModel:
                     heapq.heappush(heap, key)
         return list(spared)
 
-    def _hold(self, start: int, stop: int, nbytes: int) -> None:
-        if nbytes:
-            self._timeline.add(start, nbytes)
-            self._timeline.add(stop, -nbytes)
-
     def _propagate(self, changed_ops: Iterable[int]) -> None:
         # An op's timing follows from its readers', so later ops go first.
         heap = sorted({-index for index in changed_ops})
@@ -295,11 +207,28 @@ class LivenessModel:
             self.work += 1
             if not self._place(index):
                 continue
-            for source in self.graph.ops[index].reads:
+            op = self.graph.ops[index]
+            for source in op.reads + op.overwrites:
                 key = -self.graph.buffers[source].writer
                 if key not in seen:
                     seen.add(key)
                     heapq.heappush(heap, key)
+
+    def _lives_of_copy(self, index: int, made: int, last: int) -> tuple[_Life, ...]:
+        buffer = self.graph.buffers[index]
+        copy: Any = buffer.saved_copy
+        packing = (made, made + 1, max(copy.packing_bytes - copy.nbytes, 0))
+        if not copy.is_unpacked:
+            return packing, (made, last, copy.nbytes)
+        # It is widened just before its first reader runs.
+        reader = min(buffer.readers, key=self._step.__getitem__)
+        first = self._needed_at[index] * self._stride + 2 * reader - 1
+        return (
+            packing,
+            (made, first + 1, copy.nbytes),
+            (first, first + 1, max(copy.unpacking_bytes - copy.nbytes, 0)),
+            (first, last, tensor_bytes(buffer.node.meta["val"])),
+        )
 
     def _place(self, index: int) -> bool:
         """Work out when an op runs and its buffers live. Return whether it moved."""
@@ -330,28 +259,36 @@ class LivenessModel:
         for written, last in zip(op.writes, last_uses):
             buffer = buffers[written]
             kept = self.saved[written] and last > 0
-            lives: tuple[tuple[int, int], ...] = ()
-            if kept or (op.in_forward and not op.inlined_in_forward):
-                copied = kept and buffer.saved_as_copy
-                stop = last if kept and not copied else self._forward_stop[written]
+            if runs and op.inlined_in_backward:
+                release = max(release, last)
+            if not kept or self.graph.reuses_saved:
+                for reader in buffer.overwriters_in_backward:
+                    if last and last == self._release[reader]:
+                        last = self._step[reader] * stride + 2 * reader
+
+            lives: tuple[_Life, ...] = ()
+            made = index * stride + 2 * index
+            is_copied = kept and buffer.saved_copy is not None
+            is_stored = kept and not is_copied
+            if is_stored or (op.in_forward and not op.inlined_in_forward):
+                stop = last if is_stored else self._forward_stop[written]
                 if buffer.held_from_forward:
                     dropped = self.graph.outputs_dropped
                     stop = max(stop, self._between - 1) if dropped else end_of_time
-                lives = ((index * stride + 2 * index, stop),)
-                if copied:
-                    lives += ((lives[0][0] + 1, last),)
-            if runs and op.inlined_in_backward:
-                release = max(release, last)
-            elif runs:
+                lives = ((made, max(stop, made + 2 * is_copied), buffer.nbytes),)
+            if is_copied:
+                lives += self._lives_of_copy(written, made + 1, last)
+            if runs and not op.inlined_in_backward:
                 # An op with several results makes them all, even one that is saved.
-                lives += ((start, start + 1 if kept else max(last, start + 1)),)
+                stop = start + 1 if kept else max(last, start + 1)
+                lives += ((start, stop, buffer.nbytes),)
             if lives != self._lives[written]:
                 for life in self._lives[written]:
                     if life not in lives:
-                        self._hold(*life, -buffer.nbytes)
+                        self._hold(life[0], life[1], -life[2], buffer.lane)
                 for life in lives:
                     if life not in self._lives[written]:
-                        self._hold(*life, buffer.nbytes)
+                        self._hold(*life, buffer.lane)
                 self._lives[written] = lives
 
         old_step = self._step[index]
@@ -360,9 +297,9 @@ class LivenessModel:
         self._step[index], self._release[index] = step, release
         if old_step != never:
             old_start = old_step * stride + 2 * index
-            self._hold(old_start, old_start + 1, -op.workspace_bytes)
+            self._hold(old_start, old_start + 1, -op.workspace_bytes, op.lane)
         if runs:
-            self._hold(start, start + 1, op.workspace_bytes)
+            self._hold(start, start + 1, op.workspace_bytes, op.lane)
         if op.in_forward:
             change = runs - (old_step != never)
             self.recompute_cost += change * self.op_costs[index]
@@ -374,14 +311,15 @@ def least_peak_bytes(graph: BufferGraph) -> int:
     """A bound on any plan's peak: what one op touches, with the gradients so far."""
     least = gradient_bytes = 0
     for op in graph.ops:
-        if not (op.in_forward or op.in_backward):
-            continue
         phase = "inlined_in_forward" if op.in_forward else "inlined_in_backward"
-        if getattr(op, phase):
+        if not (op.in_forward or op.in_backward) or getattr(op, phase) or op.lane:
             continue
         touched_bytes = op.workspace_bytes
         for index in (*op.reads, *op.writes):
             buffer = graph.buffers[index]
+            may_go = buffer.overwriters_in_backward or buffer.overwriter_in_forward
+            if buffer.lane or (index in op.reads and (may_go or buffer.saved_copy)):
+                continue
             if op.in_backward and buffer.held_from_backward:
                 gradient_bytes += buffer.nbytes if index in op.writes else 0
             elif not getattr(graph.ops[buffer.writer], phase):

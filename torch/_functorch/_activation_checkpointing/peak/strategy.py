@@ -23,7 +23,8 @@ class LimitOutOfReach(RuntimeError):
 def default_fits(problem: Problem, limit_bytes: int | None) -> bool:
     return (
         limit_bytes is None
-        or predict_peak(problem.buffers, problem.default_saved).nbytes <= limit_bytes
+        or predict_peak(problem.default_buffers, problem.default_saved).nbytes
+        <= limit_bytes
     )
 
 
@@ -40,7 +41,7 @@ def plan_for_peak(problem: Problem, target: Target, may_rewrite: bool = True) ->
     start = time.perf_counter()
     ways = Ladder(problem, target.tiling, may_rewrite)
     goal_bytes = default_bytes = predict_peak(
-        problem.buffers, problem.default_saved
+        problem.default_buffers, problem.default_saved
     ).nbytes
     if target.budget < 1:
         lowest_bytes = min(ways.lowest_bytes(), default_bytes)

@@ -9,9 +9,8 @@ from typing import Any, TYPE_CHECKING
 import torch
 from torch import fx
 from torch._functorch._activation_checkpointing.graph.axes import Axis, out_of_view
-from torch._functorch._activation_checkpointing.graph.buffers import BufferGraph
+from torch._functorch._activation_checkpointing.graph.buffers import peak_of_body
 from torch._functorch._activation_checkpointing.graph.parts import Part, PartBuilder
-from torch._functorch._activation_checkpointing.graph.phases import Phases
 from torch._functorch._activation_checkpointing.graph.rewrites import add_op
 from torch._functorch._activation_checkpointing.graph.sizes import (
     as_size,
@@ -21,7 +20,6 @@ from torch._functorch._activation_checkpointing.graph.sizes import (
     Size,
 )
 from torch._functorch._activation_checkpointing.graph.values import storage_bytes
-from torch._functorch._activation_checkpointing.peak.liveness import predict_peak
 from torch._functorch._activation_checkpointing.tiles.options import accumulator_bytes
 from torch._higher_order_ops.tile_loop import empty_in_order, Port
 
@@ -171,10 +169,7 @@ class _Tracer(PartBuilder):
 
 def _workspace_bytes(tracer: _Tracer, backend: BackendModel) -> int:
     graph, region = tracer.graph, tracer.region
-    phases = Phases(
-        graph, graph.find_nodes(op="placeholder"), graph.output_node().all_input_nodes
-    )
-    running = predict_peak(BufferGraph(graph, phases, backend), ()).nbytes
+    running = peak_of_body(graph, backend)
     copies = sum(
         storage_bytes(tracer.parts[part])
         for part in region.operands

@@ -1,0 +1,135 @@
+# Owner(s): ["module: functorch"]
+import torch
+import torch._inductor.config
+import torch.nn.functional as F
+from torch import nn
+from torch._functorch import partitioners
+from torch._functorch._activation_checkpointing.graph.backend import BackendModel
+from torch._functorch._activation_checkpointing.graph.buffers import BufferGraph
+from torch._functorch._activation_checkpointing.peak.liveness import predict_peak
+from torch._higher_order_ops import scan
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.testing._internal.common_activation_budget import (
+    BudgetTestCase,
+    run_step,
+    Stack,
+)
+from torch.testing._internal.common_activation_peak import plan_and_measure
+from torch.testing._internal.common_utils import (
+    instantiate_parametrized_tests,
+    parametrize,
+    run_tests,
+    slowTest,
+)
+
+
+@torch.library.custom_op("test_ac::double_into", mutates_args=("out",))
+def double_into(x: torch.Tensor, out: torch.Tensor) -> None:
+    torch.mul(x, 2, out=out)
+
+
+class Double(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        double_into(x, out := torch.empty_like(x))
+        return out
+
+    @staticmethod
+    def backward(ctx, grad):
+        double_into(grad, out := torch.empty_like(grad))
+        return out
+
+
+@torch.compiler.nested_compile_region
+def region(x, up, down):
+    return x + F.linear(F.linear(x, up).tanh(), down)
+
+
+class Regions(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.ups = nn.ParameterList(torch.randn(512, 64) / 8 for _ in range(3))
+        self.downs = nn.ParameterList(torch.randn(64, 512) / 8 for _ in range(3))
+
+    def forward(self, x):
+        for up, down in zip(self.ups, self.downs):
+            x = region(x, up, down)
+        return x
+
+
+class Scan(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weights = nn.Parameter(torch.randn(6, 64, 64) / 8)
+
+    def forward(self, x):
+        def step(carry, weight):
+            return ((carry @ weight).tanh() @ weight).tanh(), carry.sum()
+
+        return sum(map(torch.sum, scan(step, x, self.weights)))
+
+
+@instantiate_parametrized_tests
+class TestPredictions(BudgetTestCase):
+    def assertPredicted(self, model, x, budget=1.0, backend="aot_eager", **options):
+        plan, measured = plan_and_measure(
+            model, [x], budget, "peak_aware", backend, **options
+        )
+        share = 0.03 if backend == "aot_eager" else 0.05
+        self.assertEqual(plan.predicted_peak_bytes, measured, rtol=share, atol=0)
+        return measured
+
+    @parametrize("budget", [0.0, 1.0])
+    def test_a_nested_regions_weights_take_no_bytes(self, budget):
+        model, x = Regions().requires_grad_(False), torch.randn(32, 64).requires_grad_()
+        self.assertPredicted(model, x, budget)
+
+    def test_backward_takes_a_regions_weights_from_outside_it(self):
+        model, inputs = Regions(), [torch.randn(256, 64)]
+        step = run_step(model, inputs, 0.5, "peak_aware")
+        self.assertSameStep(step, run_step(model, inputs, backend=None))
+
+    def test_a_scans_body_is_planned_by_what_it_saves(self):
+        x = torch.randn(512, 64, requires_grad=True)
+        _, by_saved_bytes = plan_and_measure(Scan(), [x], 0.0, "dp")
+        _, by_peak = plan_and_measure(Scan(), [x], 0.0, "peak_aware")
+        self.assertLessEqual(by_peak, by_saved_bytes)
+
+    def test_a_size_that_backward_reads_keeps_no_tensor_alive(self):
+        model = Stack(lambda x: torch.cat([x, x[1:]]), depth=2)
+        self.assertPredicted(model, torch.randn(4096, 16), 0.0, dynamic=True)
+
+    @parametrize("budget", [0.3, 1.0])
+    def test_quantized_activations(self, budget):
+        model, x = Stack(width=64, depth=6).bfloat16(), torch.randn(4096, 64).bfloat16()
+        options = {"activation_quantization_aten_pass": {"size_in_mb": 0.1}}
+        with torch._inductor.config.patch(post_grad_fusion_options=options):
+            self.assertPredicted(model, x, budget)
+
+    @slowTest
+    @parametrize("between", [torch.relu, Double.apply], lambda f: f.__name__)
+    def test_buffers_that_inductor_overwrites_count_once(self, between):
+        model, x = Stack(between, width=64), torch.randn(4096, 64)
+        self.assertPredicted(model, x, backend="inductor")
+
+    def test_each_devices_bytes_are_counted_apart(self):
+        def peak_bytes(*devices):
+            def joint(tangents_1, *inputs):
+                return [x.sin() for x in inputs], [tangents_1.neg()]
+
+            with FakeTensorMode():
+                inputs = [torch.empty(n, device=x) for x, n in devices]
+                module = make_fx(joint)(torch.empty(0), *inputs)
+            module.graph.set_codegen(torch.fx.graph.CodeGen())
+            module.graph.find_nodes(op="placeholder")[0].target = "tangents_1"
+            info = partitioners.classify_nodes(module, [], len(inputs))
+            return predict_peak(BufferGraph(module.graph, info, BackendModel()), ()).nbytes
+
+        self.assertEqual(peak_bytes(("cpu", 100), ("cpu", 200)), 4 * 300)
+        self.assertEqual(peak_bytes(("cpu", 100), ("meta", 200)), 4 * 200)
+        self.assertEqual(peak_bytes(("cpu", 900), ("lazy", 200)), 4 * 200)
+
+
+if __name__ == "__main__":
+    run_tests()

@@ -1,0 +1,133 @@
+"""
+Finds the buffers that a compiler's kernels overwrite with their results.
+
+An elementwise kernel may write each element where it has just read one, if nothing
+reads that buffer afterwards. Whether anything does depends on the plan, so this names
+only the kernel that could. The liveness model decides whether it comes last.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch._functorch._activation_checkpointing.graph.backend import (
+    is_contiguous,
+    is_pointwise,
+    op_packet,
+    tensor_bytes,
+)
+from torch._functorch._activation_checkpointing.graph.phases import closure
+from torch._functorch._activation_checkpointing.graph.sizes import dim_order, shape_of
+from torch._functorch._activation_checkpointing.graph.values import is_tensor, is_view
+
+
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+    from torch import fx
+    from torch._functorch._activation_checkpointing.graph.backend import BackendModel
+    from torch._functorch._activation_checkpointing.graph.buffers import BufferGraph
+
+
+def _maps_elements(node: fx.Node) -> bool:
+    return is_pointwise(node) or op_packet(node) is torch.ops.prims.convert_element_type
+
+
+def _lines_up(operand: fx.Node, result: fx.Node) -> bool:
+    """Whether both have their elements in the same order in memory."""
+    return (
+        is_tensor(operand)
+        and shape_of(operand) == shape_of(result)
+        and dim_order(operand.meta["val"]) == dim_order(result.meta["val"])
+        and (not is_view(operand) or is_contiguous(operand.meta["val"]))
+    )
+
+
+class _Phase:
+    def __init__(self, graph: BufferGraph, backend: BackendModel, forward: bool) -> None:
+        self.graph, self.backend, self.forward = graph, backend, forward
+        self.inlined = [
+            op.inlined_in_forward if forward else op.inlined_in_backward
+            for op in graph.ops
+        ]
+        # Kernels of one run may be fused, and then read their operands side by side.
+        self.run_of, run = [], 0
+        for op in graph.ops:
+            run += not backend.is_fusible(op.node)
+            self.run_of.append(run)
+
+    def _aligned_loads(self, node: fx.Node) -> Iterator[int]:
+        graph, stack, seen = self.graph, [node], {node}
+        while stack:
+            reader = stack.pop()
+            for operand in reader.all_input_nodes:
+                index = graph.buffer_of(operand)
+                if index is None or operand in seen or not _lines_up(operand, reader):
+                    continue
+                seen.add(operand)
+                buffer = graph.buffers[index]
+                if buffer.nbytes != tensor_bytes(operand.meta["val"]):
+                    continue
+                if not self.inlined[buffer.writer]:
+                    yield index
+                elif _maps_elements(buffer.node):
+                    stack.append(buffer.node)
+
+    def _is_last_reader(self, index: int, buffer: int) -> bool:
+        ops, buffers = self.graph.ops, self.graph.buffers
+
+        def alike(readers: list[int]) -> list[int]:
+            return [i for i in readers if ops[i].in_forward == ops[index].in_forward]
+
+        def onward(i: int) -> list[int]:
+            return alike(buffers[ops[i].writes[0]].readers) if self.inlined[i] else []
+
+        def back(i: int) -> list[int]:
+            writers = (buffers[source].writer for source in ops[i].reads)
+            return [w for w in writers if self.run_of[w] == self.run_of[index]]
+
+        others = [
+            i
+            for i in closure(alike(buffers[buffer].readers), onward)
+            if i != index and ops[i].writes and not self.inlined[i]
+        ]
+        if any(i > index for i in others):
+            return False
+        beside = [i for i in others if self.run_of[i] == self.run_of[index]]
+        return not beside or closure([index], back).issuperset(beside)
+
+    def overwritten(self, index: int) -> list[int]:
+        graph = self.graph
+        op = graph.ops[index]
+
+        def is_free(buffer: int) -> bool:
+            found = graph.buffers[buffer]
+            is_held = found.held_from_backward or found.held_from_forward
+            return not is_held and self._is_last_reader(index, buffer)
+
+        if self.inlined[index] or not (op.in_forward or not self.forward):
+            return []
+        if targets := self.backend.writes_into(op.node):
+            found = (graph.buffer_of(target) for target in targets)
+            return [i for i in found if i is not None and is_free(i)]
+        if not (self.backend.reuses_operands and _maps_elements(op.node)):
+            return []
+        for written in op.writes[:1]:
+            result = graph.buffers[written]
+            for i in self._aligned_loads(op.node):
+                dtype = graph.buffers[i].node.meta["val"].dtype
+                if dtype == result.node.meta["val"].dtype and is_free(i):
+                    return [i]
+        return []
+
+
+def find_overwritten(graph: BufferGraph, backend: BackendModel) -> None:
+    """Fill in which op may overwrite each buffer of ``graph``."""
+    forward, backward = (_Phase(graph, backend, phase) for phase in (True, False))
+    for index, op in enumerate(graph.ops):
+        for buffer in forward.overwritten(index):
+            graph.buffers[buffer].overwriter_in_forward = index
+        op.overwrites = backward.overwritten(index)
+        for buffer in op.overwrites:
+            graph.buffers[buffer].overwriters_in_backward.append(index)
