@@ -124,7 +124,9 @@ class TestPredictions(BudgetTestCase):
             module.graph.set_codegen(torch.fx.graph.CodeGen())
             module.graph.find_nodes(op="placeholder")[0].target = "tangents_1"
             info = partitioners.classify_nodes(module, [], len(inputs))
-            return predict_peak(BufferGraph(module.graph, info, BackendModel()), ()).nbytes
+            return predict_peak(
+                BufferGraph(module.graph, info, BackendModel()), ()
+            ).nbytes
 
         self.assertEqual(peak_bytes(("cpu", 100), ("cpu", 200)), 4 * 300)
         self.assertEqual(peak_bytes(("cpu", 100), ("meta", 200)), 4 * 200)

@@ -16,7 +16,7 @@ LAYERS = [
     ("graph",),
     ("plan",),
     ("budget", "peak", "tiles", "emit"),
-    ("report",),
+    ("prepare", "ranks", "report"),
     ("choose",),
 ]
 

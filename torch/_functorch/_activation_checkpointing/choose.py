@@ -3,8 +3,9 @@ Chooses what a joint graph saves for backward. ``partitioners.py`` calls only th
 
     joint graph -> safe rewrites -> Problem -> strategy -> Plan -> emit
                    graph/           plan.py    budget/       |     emit.py
-                                               peak/         +-> observers
+                   prepare.py                  peak/         +-> observers
                                                tiles/
+                                               ranks.py
 
 Imports run one way, and nothing here imports the partitioner or a backend: the
 first hands in a ``Partitioner``, and the second attaches a ``BackendModel``.
@@ -13,10 +14,8 @@ first hands in a ``Partitioner``, and the second attaches a ``BackendModel``.
 from __future__ import annotations
 
 import contextlib
-import functools
-import logging
-from dataclasses import dataclass, replace
-from typing import Any, TYPE_CHECKING
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import torch
 from torch._functorch import config
@@ -26,29 +25,14 @@ from torch._functorch._activation_checkpointing.budget.strategy import (
 )
 from torch._functorch._activation_checkpointing.compat import assuming_sizes
 from torch._functorch._activation_checkpointing.emit import emit, finish_graphs
-from torch._functorch._activation_checkpointing.graph.backend import backend_of
-from torch._functorch._activation_checkpointing.graph.decisions import (
-    keep_in_backward,
-    pin_decisions,
-    unpin_decisions,
-)
+from torch._functorch._activation_checkpointing.graph.decisions import unpin_decisions
 from torch._functorch._activation_checkpointing.graph.flops import (
     count_flops,
     is_costly,
 )
-from torch._functorch._activation_checkpointing.graph.outputs import (
-    mark_overwritable_outputs,
-)
 from torch._functorch._activation_checkpointing.graph.recompute_rules import (
     find_unrecomputable,
     make_safe,
-    save_what_checkpoint_cannot_replay,
-)
-from torch._functorch._activation_checkpointing.graph.rewrites import (
-    bypass_regions,
-    expose_random_masks,
-    read_sizes_early,
-    restore_tuple_values,
 )
 from torch._functorch._activation_checkpointing.graph.scratch import ScratchProbe
 from torch._functorch._activation_checkpointing.graph.tangents import (
@@ -69,22 +53,25 @@ from torch._functorch._activation_checkpointing.plan import (
     active_decider,
     active_observers,
     Plan,
-    Problem,
     Target,
 )
+from torch._functorch._activation_checkpointing.prepare import (
+    make_problem,
+    Partitioner,
+    rewritten,
+)
 from torch._functorch._activation_checkpointing.profiler import profile_node
+from torch._functorch._activation_checkpointing.ranks import Ranks
 from torch._functorch._activation_checkpointing.report import report
 from torch._functorch._activation_checkpointing.settings import check_budget_settings
 
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Mapping
-
     import sympy
 
     from torch import fx
-    from torch._functorch._activation_checkpointing.graph.backend import BackendModel
     from torch._functorch._activation_checkpointing.graph.values import NodeInfo
+    from torch._functorch._activation_checkpointing.plan import Problem
 
 
 __all__ = [
@@ -100,30 +87,8 @@ __all__ = [
     "profile_node",
 ]
 
-log = logging.getLogger(__name__)
-
-# Between a CPU's and a GPU's.
-_FLOPS_PER_MS = 10**9
 # What a probe may allocate where there is no limit to keep to.
 _PROBE_BYTES = 2**30
-
-
-@dataclass(frozen=True)
-class Partitioner:
-    """What planning needs from ``partitioners.py``."""
-
-    # (joint graph, node info): the default plan. With a budget and a KnapsackSearch
-    # as well: a cut for that budget.
-    min_cut: Callable[..., list[fx.Node]]
-    knapsack_solver: Callable[..., Any]
-    estimate_runtime: Callable[[fx.Node], float]
-    is_custom_op: Callable[[fx.Node], bool]
-    agree_across_ranks: Callable[[fx.Graph, list[fx.Node]], list[fx.Node]]
-    custom_solver_type: type
-    custom_estimator_type: type
-    # The options of activation quantization, if it is on, and what it would apply to.
-    quantization: Mapping[str, Any] | None
-    should_quantize: Callable[[fx.Node], bool]
 
 
 class FinalValues(list["fx.Node"]):
@@ -162,120 +127,83 @@ def choose_saved_values(
     ):
         mark_optional_tangents(joint_graph, node_info)
 
-    def is_priced(node: fx.Node) -> bool:
-        return is_costly(node) or partitioner.is_custom_op(node)
+    problem = make_problem(joint_graph, node_info, partitioner)
+    if decider:  # It has the ranks agree in its own way.
+        problem = rewritten(problem)
+        return _finish(problem, target, decider(problem), None)
+    syncs = config._sync_decision_cross_ranks
+    if not plans_peak:
+        if active_observers():
+            problem = problem.probing(ScratchProbe(_PROBE_BYTES))
+        problem, plan = _plan(problem, target, partitioner)
+        return _finish(problem, target, plan, partitioner if syncs else None)
 
-    save_what_checkpoint_cannot_replay(joint_graph)
-    problem = Problem(
-        joint_graph,
-        node_info,
-        _with_quantization(backend_of(joint_graph), node_info, partitioner),
-        tuple(partitioner.min_cut(joint_graph, node_info)),
-        functools.cache(functools.partial(_price, partitioner.estimate_runtime)),
-        is_priced,
-    )
-
+    ranks = Ranks(joint_graph) if syncs else None
+    alone = not (ranks and ranks.are_several)
+    room_bytes = target.peak_limit_bytes or _PROBE_BYTES
+    with ranks.failing_together() if ranks else contextlib.nullcontext():
+        problem, plan, sizes = _plan_peak(
+            problem, target, partitioner, room_bytes, alone
+        )
+    with assuming_sizes(sizes):
+        shared = ranks and ranks.shared_plan(problem, plan)
+        saved = _finish(problem, target, shared or plan, shared and partitioner)
     if target.peak_limit_bytes:
-        return _keep_to_limit(problem, target, partitioner, target.peak_limit_bytes)
-    if not decider and (plans_peak or active_observers()):
-        problem = problem.probing(ScratchProbe(_PROBE_BYTES))
-    return _plan_and_emit(problem, target, partitioner, decider)
+        bound_sizes(node_info, sizes, may_recompile=alone)
+    return saved
 
 
-def _keep_to_limit(
-    problem: Problem, target: Target, partitioner: Partitioner, room_bytes: int
-) -> FinalValues:
-    problem = problem.probing(ScratchProbe(room_bytes))
-
-    # A limit holds up to the dynamic sizes that were planned for, and guards say so.
-    def emit_for(sizes: Mapping[sympy.Symbol, int]) -> FinalValues:
-        with assuming_sizes(sizes):
-            saved = _plan_and_emit(problem.afresh(), target, partitioner)
-        bound_sizes(problem.node_info, sizes)
-        return saved
-
-    *wanted, needed = sizes_to_plan_for(problem, target.peak_limit_bytes or room_bytes)
-    for sizes in wanted:
-        with contextlib.suppress(LimitOutOfReach):
-            return emit_for(sizes)
-    try:
-        return emit_for(needed)
-    except LimitOutOfReach as refusal:
-        if refusal.lowest_bytes <= room_bytes:
-            raise
-        lowest_bytes = refusal.lowest_bytes
-    # The figure in the error must hold as a limit, under which probes have more room.
-    return _keep_to_limit(problem, target, partitioner, lowest_bytes)
-
-
-def _with_quantization(
-    backend: BackendModel, node_info: Any, partitioner: Partitioner
-) -> BackendModel:
-    if (options := partitioner.quantization) is None:
-        return backend
-    exempt = {node.name for node in node_info.static_lifetime_input_nodes}
-    if options.get("exclude_primals", False):
-        exempt.update(node.name for node in node_info.inputs)
-    return backend.using(
-        quantizes=lambda n: n.name not in exempt and partitioner.should_quantize(n),
-        quantizes_with_scale=options.get("use_scaling", True),
+def _plan(
+    problem: Problem, target: Target, partitioner: Partitioner
+) -> tuple[Problem, Plan]:
+    # Where the default plan will do, the graph is left as it is, unless another rank's
+    # may be rewritten.
+    limit_bytes = target.peak_limit_bytes
+    may_differ = limit_bytes and config._sync_decision_cross_ranks
+    if target.budget == 1 and not may_differ and default_fits(problem, limit_bytes):
+        saved = problem.default_saved
+        return problem, Plan(saved, problem.order_on_demand(saved))
+    problem = rewritten(problem)
+    if target.solver == "peak_aware":
+        return problem, plan_for_peak(problem, target)
+    return problem, plan_for_saved_bytes(
+        problem, target, partitioner.min_cut, partitioner.knapsack_solver
     )
 
 
-def _price(estimate_runtime: Callable[[fx.Node], float], node: fx.Node) -> float:
-    """The built-in estimators run ops, which can raise. That must not fail a compile."""
-    estimator = config.activation_memory_budget_runtime_estimator
-    try:
-        return estimate_runtime(node)
-    except Exception:
-        if not isinstance(estimator, str):
-            raise
-        log.debug("%s is priced by its FLOPs alone", node.target, exc_info=True)
-        flops = max(count_flops(node), 1)
-        return flops / _FLOPS_PER_MS if estimator == "profile" else flops
-
-
-def _rewritten(problem: Problem) -> Problem:
-    """``problem``, with its graph made safe and cheap for plans besides the default."""
-    graph, node_info = problem.joint_graph, problem.node_info
-    restore_tuple_values(graph)
-    bypass_regions(graph, node_info)
-    mark_overwritable_outputs(graph, node_info, problem.default_saved)
-    expose_random_masks(graph, node_info)
-    read_sizes_early(graph, node_info)
-    if problem.backend.generates_kernels:
-        keep_in_backward(pin_decisions(graph, node_info), node_info)
-    return replace(problem)
-
-
-def _plan_and_emit(
+def _plan_peak(
     problem: Problem,
     target: Target,
     partitioner: Partitioner,
-    decider: Callable[[Problem], Plan] | None = None,
-) -> FinalValues:
-    # Where the default plan will do, the graph is left as it is.
-    limit_bytes = target.peak_limit_bytes
-    if not decider and target.budget == 1 and default_fits(problem, limit_bytes):
-        saved = problem.default_saved
-        plan = Plan(saved, problem.order_on_demand(saved))
-    else:
-        problem = _rewritten(problem)
-        if decider:
-            plan = decider(problem)
-        elif target.solver == "peak_aware":
-            plan = plan_for_peak(problem, target)
-        else:
-            plan = plan_for_saved_bytes(
-                problem, target, partitioner.min_cut, partitioner.knapsack_solver
-            )
+    room_bytes: int,
+    alone: bool,
+) -> tuple[Problem, Plan, dict[sympy.Symbol, int]]:
+    """Also return the dynamic sizes up to which the plan keeps to a limit."""
+    problem = problem.probing(ScratchProbe(room_bytes))
+    if not (limit_bytes := target.peak_limit_bytes):
+        return *_plan(problem, target, partitioner), {}
+    refusal = LimitOutOfReach()
+    for sizes in sizes_to_plan_for(problem, limit_bytes, with_room=alone):
+        try:
+            with assuming_sizes(sizes):
+                return *_plan(problem.afresh(), target, partitioner), sizes
+        except LimitOutOfReach as error:
+            refusal = error
+    if refusal.lowest_bytes <= room_bytes:
+        raise refusal
+    # The figure in the error must hold as a limit, under which probes have more room.
+    return _plan_peak(problem, target, partitioner, refusal.lowest_bytes, alone)
 
+
+def _finish(
+    problem: Problem, target: Target, plan: Plan, syncing: Partitioner | None
+) -> FinalValues:
     planned = plan.draft or problem
     if plan.saved == problem.default_saved:
         unpin_decisions(planned.joint_graph)
     final = make_safe(planned.joint_graph, planned.node_info, list(plan.saved))
-    if config._sync_decision_cross_ranks:
-        final = partitioner.agree_across_ranks(planned.joint_graph, final)
+    if syncing:
+        final = syncing.agree_across_ranks(planned.joint_graph, final)
     if tuple(final) != plan.saved:
         planned = replace(planned)
         order = planned.order_on_demand(final)

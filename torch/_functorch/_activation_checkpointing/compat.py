@@ -41,6 +41,13 @@ def size_hint(size: int | torch.SymInt) -> int:
     return _HINT(size, fallback=4096)
 
 
+def compile_time_group() -> Any:
+    """The process group for the compiler's collectives. Until 2.16 it is the default."""
+    from torch._dynamo import distributed
+
+    return getattr(distributed, "get_compile_sync_pg", lambda: None)()
+
+
 def realize_threshold(inductor_config: Any, what: str, on_cpu: bool) -> int:
     """Inductor's ``realize_<what>_threshold``. From 2.13, None means by device."""
     threshold = getattr(inductor_config, f"realize_{what}_threshold")

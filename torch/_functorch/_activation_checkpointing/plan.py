@@ -204,6 +204,8 @@ class Plan:
     is_lowest: bool = False
     # The bytes that may be saved; None if the target does not limit them.
     budget_bytes: int | None = None
+    # The predicted peak that it had to keep to; None if there was none.
+    goal_bytes: int | None = field(default=None, compare=False)
     # Both are None if no search was needed. A proof is that of the knapsack.
     proved_optimal: bool | None = None
     solve_seconds: float | None = field(default=None, compare=False)

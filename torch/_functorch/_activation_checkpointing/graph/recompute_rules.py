@@ -83,14 +83,16 @@ def draws_random_numbers(node: fx.Node) -> bool:
     )
 
 
+def is_collective(node: fx.Node) -> bool:
+    return any(op.namespace in _COLLECTIVE_NAMESPACES for op in _operators(node))
+
+
 def _why_impure(node: fx.Node) -> str | None:
     if draws_random_numbers(node):
         return "random op"
     if node.target is torch.ops.higher_order.with_effects:
         return "op with side effects"
-    if not config.unsafe_allow_optimization_of_collectives and any(
-        op.namespace in _COLLECTIVE_NAMESPACES for op in _operators(node)
-    ):
+    if not config.unsafe_allow_optimization_of_collectives and is_collective(node):
         return "collective"
     return None
 

@@ -45,7 +45,9 @@ def _lines_up(operand: fx.Node, result: fx.Node) -> bool:
 
 
 class _Phase:
-    def __init__(self, graph: BufferGraph, backend: BackendModel, forward: bool) -> None:
+    def __init__(
+        self, graph: BufferGraph, backend: BackendModel, forward: bool
+    ) -> None:
         self.graph, self.backend, self.forward = graph, backend, forward
         self.inlined = [
             op.inlined_in_forward if forward else op.inlined_in_backward

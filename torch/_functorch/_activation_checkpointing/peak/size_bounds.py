@@ -62,7 +62,7 @@ def _declared_maxima(sizes: Collection[SymInt]) -> dict[sympy.Symbol, int | None
 
 
 def sizes_to_plan_for(
-    problem: Problem, limit_bytes: int
+    problem: Problem, limit_bytes: int, with_room: bool = True
 ) -> list[dict[sympy.Symbol, int]]:
     """Largest first. The limit must be met at the last, and may be at the others."""
     sizes = _dynamic_sizes(problem.node_info)
@@ -74,7 +74,7 @@ def sizes_to_plan_for(
             for symbol, size in sizes.items()
         }
 
-    if times(2) == times(1):
+    if times(2) == times(1) or not with_room:
         return [times(1)]
     for grown in map(times, _GROWTH):
         with assuming_sizes(grown):
@@ -85,12 +85,21 @@ def sizes_to_plan_for(
     return [times(factor) for factor in (*(_HEADROOM if compiles > 1 else ()), 1)]
 
 
-def bound_sizes(node_info: NodeInfo, planned: Mapping[sympy.Symbol, int]) -> None:
+def bound_sizes(
+    node_info: NodeInfo, planned: Mapping[sympy.Symbol, int], may_recompile: bool = True
+) -> None:
     sizes = _dynamic_sizes(node_info)
     declared = _declared_maxima(sizes.values())
     for symbol, size in sizes.items():
-        if symbol not in declared:
+        if symbol not in declared and may_recompile:
             guard_bool(size <= planned[symbol])
+        elif symbol not in declared:
+            warning_once(
+                log,
+                "activation_memory_peak_limit may not hold for larger inputs than the "
+                "first: under _sync_decision_cross_ranks, one rank cannot compile again "
+                "alone. Declare the largest size with mark_dynamic(min=, max=).",
+            )
         elif declared[symbol] is None:
             warning_once(
                 log,

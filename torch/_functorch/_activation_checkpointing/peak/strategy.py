@@ -73,4 +73,8 @@ def plan_for_peak(problem: Problem, target: Target, may_rewrite: bool = True) ->
         )
         refusal.lowest_bytes = lowest_bytes
         raise refusal
-    return replace(plan, solve_seconds=time.perf_counter() - start)
+    seconds = time.perf_counter() - start
+    # Other ranks' plans will do if they keep to the limit, however low the default is.
+    if target.budget == 1 and target.peak_limit_bytes:
+        goal_bytes = target.peak_limit_bytes
+    return replace(plan, goal_bytes=goal_bytes, solve_seconds=seconds)

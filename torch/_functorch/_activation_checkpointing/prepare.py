@@ -1,0 +1,106 @@
+"""Makes a Problem of a joint graph, and rewrites that for plans besides the default."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from dataclasses import dataclass, replace
+from typing import Any, TYPE_CHECKING
+
+from torch._functorch import config
+from torch._functorch._activation_checkpointing.graph.backend import backend_of
+from torch._functorch._activation_checkpointing.graph.decisions import keep_in_backward, pin_decisions
+from torch._functorch._activation_checkpointing.graph.flops import count_flops, is_costly
+from torch._functorch._activation_checkpointing.graph.outputs import mark_overwritable_outputs
+from torch._functorch._activation_checkpointing.graph.recompute_rules import save_what_checkpoint_cannot_replay
+from torch._functorch._activation_checkpointing.graph.rewrites import bypass_regions, expose_random_masks, read_sizes_early, restore_tuple_values
+from torch._functorch._activation_checkpointing.plan import Problem
+
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Mapping
+
+    from torch import fx
+    from torch._functorch._activation_checkpointing.graph.backend import BackendModel
+    from torch._functorch._activation_checkpointing.graph.values import NodeInfo
+
+
+log = logging.getLogger(__name__)
+
+# Between a CPU's and a GPU's.
+_FLOPS_PER_MS = 10**9
+
+
+@dataclass(frozen=True)
+class Partitioner:
+    """What planning needs from ``partitioners.py``."""
+
+    # (joint graph, node info): the default plan. With a budget and a KnapsackSearch
+    # as well: a cut for that budget.
+    min_cut: Callable[..., list[fx.Node]]
+    knapsack_solver: Callable[..., Any]
+    estimate_runtime: Callable[[fx.Node], float]
+    is_custom_op: Callable[[fx.Node], bool]
+    agree_across_ranks: Callable[[fx.Graph, list[fx.Node]], list[fx.Node]]
+    custom_solver_type: type
+    custom_estimator_type: type
+    # The options of activation quantization, if it is on, and what it would apply to.
+    quantization: Mapping[str, Any] | None
+    should_quantize: Callable[[fx.Node], bool]
+
+
+def make_problem(
+    joint_graph: fx.Graph, node_info: NodeInfo, partitioner: Partitioner
+) -> Problem:
+    def is_priced(node: fx.Node) -> bool:
+        return is_costly(node) or partitioner.is_custom_op(node)
+
+    save_what_checkpoint_cannot_replay(joint_graph)
+    return Problem(
+        joint_graph,
+        node_info,
+        _with_quantization(backend_of(joint_graph), node_info, partitioner),
+        tuple(partitioner.min_cut(joint_graph, node_info)),
+        functools.cache(functools.partial(_price, partitioner.estimate_runtime)),
+        is_priced,
+    )
+
+
+def _with_quantization(
+    backend: BackendModel, node_info: Any, partitioner: Partitioner
+) -> BackendModel:
+    if (options := partitioner.quantization) is None:
+        return backend
+    exempt = {node.name for node in node_info.static_lifetime_input_nodes}
+    if options.get("exclude_primals", False):
+        exempt.update(node.name for node in node_info.inputs)
+    return backend.using(
+        quantizes=lambda n: n.name not in exempt and partitioner.should_quantize(n),
+        quantizes_with_scale=options.get("use_scaling", True),
+    )
+
+
+def _price(estimate_runtime: Callable[[fx.Node], float], node: fx.Node) -> float:
+    """The built-in estimators run ops, which can raise. That must not fail a compile."""
+    estimator = config.activation_memory_budget_runtime_estimator
+    try:
+        return estimate_runtime(node)
+    except Exception:
+        if not isinstance(estimator, str):
+            raise
+        log.debug("%s is priced by its FLOPs alone", node.target, exc_info=True)
+        flops = max(count_flops(node), 1)
+        return flops / _FLOPS_PER_MS if estimator == "profile" else flops
+
+
+def rewritten(problem: Problem) -> Problem:
+    """``problem``, with its graph made safe and cheap for plans besides the default."""
+    graph, node_info = problem.joint_graph, problem.node_info
+    restore_tuple_values(graph)
+    bypass_regions(graph, node_info)
+    mark_overwritable_outputs(graph, node_info, problem.default_saved)
+    expose_random_masks(graph, node_info)
+    read_sizes_early(graph, node_info)
+    if problem.backend.generates_kernels:
+        keep_in_backward(pin_decisions(graph, node_info), node_info)
+    return replace(problem)
