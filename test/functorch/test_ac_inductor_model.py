@@ -18,6 +18,12 @@ class TestInductorModel(BudgetTestCase):
         plan, measured = plan_and_measure(model, inputs, backend="inductor")
         self.assertEqual(plan.predicted_peak_bytes, measured, rtol=0.1, atol=0)
 
+    def test_there_are_none_where_inductor_keeps_the_layout(self):
+        model, inputs = nn.Conv2d(128, 8, 3), [torch.randn(4, 128, 64, 64)]
+        with config.patch(layout_optimization=False):
+            plan, measured = plan_and_measure(model, inputs, backend="inductor")
+        self.assertEqual(plan.predicted_peak_bytes, measured, rtol=0.05, atol=0)
+
     def test_gradient_that_is_reshaped_for_a_convolution_is_copied(self):
         def backward(grad, x, weight):
             grad = grad.neg().view(x.shape)

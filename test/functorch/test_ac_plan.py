@@ -7,10 +7,11 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch._functorch import partitioners
-from torch._functorch._activation_checkpointing import knapsack, report
+from torch._functorch import config, partitioners
+from torch._functorch._activation_checkpointing import knapsack, report, settings
 from torch._functorch._activation_checkpointing.plan import register_plan_observer
 from torch.testing._internal.common_activation_budget import (
+    budget_config,
     BudgetTestCase,
     run_step,
     Stack,
@@ -103,6 +104,7 @@ class TestPlan(BudgetTestCase):
         self.assertEqual(str(summaries[0]), str(summaries[1]))
 
 
+@instantiate_parametrized_tests
 class TestPlanSummary(BudgetTestCase):
     def test_artifact_prints_the_plan(self):
         torch._logging.set_logs(activation_memory_plan=True)
@@ -117,13 +119,37 @@ class TestPlanSummary(BudgetTestCase):
             """\
 Activation memory plan: budget 0.6, solver dp_knapsack_sliding_hirschberg
   saved: 8.0 KiB of 9.6 KiB allowed
-  predicted peak: 29.1 KiB, in recomputation of tanh_1 at common_activation_budget.py:N: x = self.between(layer(x)).tanh()
+  predicted peak: 29.1 KiB, in recomputation of tanh at common_activation_budget.py:N: x = self.between(layer(x)).tanh()
   recomputed: 50.0% of forward FLOPs
   optimum: proved
   largest saved tensors:
-    4.0 KiB tanh_2 at common_activation_budget.py:N: x = self.between(layer(x)).tanh()
-    4.0 KiB tanh_3 at common_activation_budget.py:N: x = self.between(layer(x)).tanh()""",
+    8.0 KiB 2 x float32[64, 16] at common_activation_budget.py:N: x = self.between(layer(x)).tanh()
+  alive at the peak:
+    16.0 KiB 4 x float32[64, 16] at common_activation_budget.py:N: x = self.between(layer(x)).tanh()
+    8.0 KiB 2 x float32[64, 16] in layers.* at common_activation_budget.py:N: x = self.between(layer(x)).tanh()
+    5.1 KiB gradients of the graph's inputs and outputs""",
         )
+
+    def test_what_is_alive_at_the_peak_is_named_by_module_and_shape(self):
+        plan, _ = plan_and_measure(*WORKLOADS["residual"]())
+        nbytes, what = plan.alive_at_peak[0]
+        self.assertEqual(nbytes, 6 * 1024 * 128 * 4)
+        self.assertRegex(what, r"6 x float32\[1024, 128\] in model.\*.up at .*self.up")
+
+    @parametrize(
+        "setting", ["activation_memory_peak_limit", "activation_memory_budget"]
+    )
+    def test_a_partitioner_that_does_not_read_a_setting_warns(self, setting):
+        def compile_with(backend):
+            value = 10**9 if "limit" in setting else 0.5
+            with budget_config(1.0, "peak_aware"), config.patch({setting: value}):
+                torch.compile(Stack(), backend=backend)(torch.randn(4, 16))
+
+        with self.assertNoLogs(settings.log, logging.WARNING):
+            compile_with("aot_eager")
+        with self.assertLogs(settings.log, logging.WARNING) as logs:
+            compile_with("aot_eager_default_partitioner")
+        self.assertIn(f"{setting} has no effect", logs.output[0])
 
     def test_only_the_exact_solver_claims_a_proof(self):
         model, inputs = Stack(depth=4), [torch.randn(64, 16)]

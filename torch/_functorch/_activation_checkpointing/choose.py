@@ -63,7 +63,10 @@ from torch._functorch._activation_checkpointing.prepare import (
 from torch._functorch._activation_checkpointing.profiler import profile_node
 from torch._functorch._activation_checkpointing.ranks import Ranks
 from torch._functorch._activation_checkpointing.report import report
-from torch._functorch._activation_checkpointing.settings import check_budget_settings
+from torch._functorch._activation_checkpointing.settings import (
+    check_budget_settings,
+    note_settings_read,
+)
 
 
 if TYPE_CHECKING:
@@ -98,6 +101,7 @@ class FinalValues(list["fx.Node"]):
 def choose_saved_values(
     joint_graph: fx.Graph, node_info: NodeInfo, budget: float, partitioner: Partitioner
 ) -> FinalValues:
+    note_settings_read()
     check_budget_settings(
         budget, partitioner.custom_solver_type, partitioner.custom_estimator_type
     )

@@ -9,11 +9,26 @@ from typing import Any, TYPE_CHECKING
 
 from torch._functorch import config
 from torch._functorch._activation_checkpointing.graph.backend import backend_of
-from torch._functorch._activation_checkpointing.graph.decisions import keep_in_backward, pin_decisions
-from torch._functorch._activation_checkpointing.graph.flops import count_flops, is_costly
-from torch._functorch._activation_checkpointing.graph.outputs import mark_overwritable_outputs
-from torch._functorch._activation_checkpointing.graph.recompute_rules import save_what_checkpoint_cannot_replay
-from torch._functorch._activation_checkpointing.graph.rewrites import bypass_regions, expose_random_masks, read_sizes_early, restore_tuple_values
+from torch._functorch._activation_checkpointing.graph.decisions import (
+    keep_in_backward,
+    pin_decisions,
+)
+from torch._functorch._activation_checkpointing.graph.flops import (
+    count_flops,
+    is_costly,
+)
+from torch._functorch._activation_checkpointing.graph.outputs import (
+    mark_overwritable_outputs,
+)
+from torch._functorch._activation_checkpointing.graph.recompute_rules import (
+    save_what_checkpoint_cannot_replay,
+)
+from torch._functorch._activation_checkpointing.graph.rewrites import (
+    bypass_regions,
+    expose_random_masks,
+    read_sizes_early,
+    restore_tuple_values,
+)
 from torch._functorch._activation_checkpointing.plan import Problem
 
 

@@ -131,4 +131,6 @@ class Ranks:
         if plan.goal_bytes is not None and peak.nbytes > plan.goal_bytes:
             return float("inf")
         computed = backward_needs(problem.node_info, plan.saved).computed
-        return sum(map(problem.price, filter(problem.node_info.is_required_fw, computed)))
+        return sum(
+            map(problem.price, filter(problem.node_info.is_required_fw, computed))
+        )

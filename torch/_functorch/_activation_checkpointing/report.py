@@ -3,18 +3,25 @@
 from __future__ import annotations
 
 import logging
+from collections import Counter
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from torch._functorch._activation_checkpointing.graph.flops import count_flops
+from torch._functorch._activation_checkpointing.graph.names import (
+    describe_op,
+    describe_value,
+)
 from torch._functorch._activation_checkpointing.graph.values import (
-    describe,
     EARLY,
     forward_ops,
     is_body,
     storage_bytes,
 )
-from torch._functorch._activation_checkpointing.peak.liveness import predict_peak
+from torch._functorch._activation_checkpointing.peak.liveness import (
+    LivenessModel,
+    predict_peak,
+)
 from torch._functorch._activation_checkpointing.plan import (
     active_observers,
     register_plan_observer,
@@ -28,6 +35,8 @@ from torch._logging import getArtifactLogger, warning_once
 
 
 if TYPE_CHECKING:
+    from collections.abc import Iterable
+
     from torch._functorch._activation_checkpointing.plan import Plan, Problem, Target
 
 
@@ -44,9 +53,38 @@ register_plan_observer(
 )
 
 
+def _largest(values: Iterable[tuple[int, str]]) -> tuple[tuple[int, str], ...]:
+    """Equal values, as those of repeated layers are, make one line."""
+    lines = (
+        (count * nbytes, f"{count} x {what}" if count > 1 else what)
+        for (nbytes, what), count in Counter(values).items()
+        if nbytes
+    )
+    return tuple(sorted(lines, key=lambda line: -line[0])[:_LARGEST_SHOWN])
+
+
+def _alive_at_peak(model: LivenessModel) -> tuple[tuple[int, str], ...]:
+    alive = [(model.graph.buffers[i], n) for i, n in model.alive_at_peak().items()]
+    gradient_bytes = sum(n for buffer, n in alive if buffer.held_from_backward)
+    scratch_bytes = model.peak_bytes() - sum(n for _, n in alive)
+    return _largest(
+        [
+            *(
+                (n, describe_value(b.node))
+                for b, n in alive
+                if not b.held_from_backward
+            ),
+            (gradient_bytes, "gradients of the graph's inputs and outputs"),
+            (max(scratch_bytes, 0), "scratch memory of that op"),
+        ]
+    )
+
+
 def summarize(problem: Problem, target: Target, plan: Plan) -> PlanSummary:
     solver = target.solver
-    peak = predict_peak(problem.buffers_saving(plan.saved), plan.saved)
+    graph = problem.buffers_saving(plan.saved)
+    model = LivenessModel(graph, [0] * len(graph.ops), graph.buffers_of(plan.saved))
+    peak = model.peak()
     info = problem.node_info
     flops = {
         op: count_flops(op)
@@ -55,22 +93,20 @@ def summarize(problem: Problem, target: Target, plan: Plan) -> PlanSummary:
         if EARLY not in op.meta
     }
     recomputed = (op for node in plan.backward_order for op in forward_ops(node, info))
-    kept = sorted(problem.kept_storages(plan.saved), key=storage_bytes, reverse=True)
+    kept = problem.kept_storages(plan.saved)
     return PlanSummary(
         solver=solver if isinstance(solver, str) else type(solver).__name__,
         budget=target.budget,
         saved_bytes=sum(map(storage_bytes, kept)),
         budget_bytes=plan.budget_bytes,
         predicted_peak_bytes=peak.nbytes,
-        peak_location=peak.phase + (f" of {describe(peak.node)}" if peak.node else ""),
+        peak_location=peak.phase
+        + (f" of {describe_op(peak.node)}" if peak.node else ""),
         recomputed_flops=sum(flops.get(op, 0) for op in recomputed),
         forward_flops=sum(flops.values()),
         proved_optimal=plan.proved_optimal,
-        largest_saved=tuple(
-            (storage_bytes(node), describe(node))
-            for node in kept[:_LARGEST_SHOWN]
-            if storage_bytes(node)
-        ),
+        largest_saved=_largest((storage_bytes(n), describe_value(n)) for n in kept),
+        alive_at_peak=_alive_at_peak(model),
         tiled=tiled_regions(problem),
         untiled=untiled_tensors(problem, plan)
         if plan.keeps_order and target.tiling

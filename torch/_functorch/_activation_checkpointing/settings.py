@@ -1,11 +1,16 @@
 """Checks on what users hand to the activation memory budget."""
 
+import logging
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 from torch._functorch import config
+from torch._logging import warning_once
 
+
+log = logging.getLogger(__name__)
 
 _SOLVERS = (
     "dp",
@@ -16,6 +21,37 @@ _SOLVERS = (
     "peak_aware",
 )
 _ESTIMATORS = ("flops", "profile", "testing")
+
+_were_read: ContextVar[bool] = ContextVar("budget_settings_were_read")
+
+
+def note_settings_read() -> None:
+    _were_read.set(True)
+
+
+def warning_of_unread_settings(partition_fn: Callable[..., Any]) -> Callable[..., Any]:
+    """``partition_fn``, which also warns if it takes no notice of a budget or a limit."""
+    if config.activation_memory_peak_limit is not None:
+        setting = "activation_memory_peak_limit"
+    elif config.activation_memory_budget != 1:
+        setting = "activation_memory_budget"
+    else:
+        return partition_fn
+
+    def partition(*args: Any, **kwargs: Any) -> Any:
+        _were_read.set(False)
+        graphs = partition_fn(*args, **kwargs)
+        if not _were_read.get():
+            warning_once(
+                log,
+                f"torch._functorch.config.{setting} has no effect on this graph: its "
+                "partitioner does not read it. min_cut_rematerialization_partition does, "
+                "which the inductor and aot_eager backends use unless "
+                "torch._inductor.config.custom_partitioner_fn replaces it.",
+            )
+        return graphs
+
+    return partition
 
 
 def _check_name(setting: str, what: str, names: Sequence[str], custom: type) -> None:

@@ -29,6 +29,7 @@ class PlanSummary:
     # The regions that run in tiles, and the wide tensors at the peak that could not.
     tiled: tuple[str, ...] = ()
     untiled: tuple[tuple[int, str], ...] = ()
+    alive_at_peak: tuple[tuple[int, str], ...] = ()
 
     def __str__(self) -> str:
         saved = format_bytes(self.saved_bytes)
@@ -46,6 +47,9 @@ class PlanSummary:
             "  largest saved tensors:" + ("" if self.largest_saved else " none"),
         ]
         lines += [f"    {format_bytes(n)} {what}" for n, what in self.largest_saved]
+        if self.alive_at_peak:
+            lines.append("  alive at the peak:")
+            lines += [f"    {format_bytes(n)} {what}" for n, what in self.alive_at_peak]
         if self.tiled:
             lines += ["  in tiles:", *(f"    {region}" for region in self.tiled)]
         if self.untiled:

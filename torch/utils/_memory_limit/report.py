@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from typing import TYPE_CHECKING
 
+from torch._functorch._activation_checkpointing.graph.names import module_of
 from torch._functorch._activation_checkpointing.graph.values import storage_bytes
 from torch._functorch._activation_checkpointing.summary import format_bytes
 from torch.utils._memory_limit.ledger import Kind
@@ -14,7 +14,6 @@ from torch.utils._memory_limit.ledger import Kind
 if TYPE_CHECKING:
     from collections.abc import Iterator, Sequence
 
-    from torch import fx
     from torch._functorch._activation_checkpointing.plan import Plan, Problem
     from torch.utils._memory_limit.graphs import Graph
     from torch.utils._memory_limit.loop import Loop
@@ -22,35 +21,13 @@ if TYPE_CHECKING:
 
 
 _MODULES_SHOWN = 6
-# Parts of Dynamo's paths that say how it reached the model.
-_NOISE = [
-    "L",
-    "G",
-    "self",
-    "__self__",
-    "args",
-    "fn",
-    "forward",
-    "getattr",
-    "_modules",
-    "_orig_mod",
-]
 _ALWAYS_SHOWN = Kind.WEIGHTS, Kind.OPTIMIZER, Kind.GRADIENTS, Kind.EAGER
-
-
-def _module_of(node: fx.Node) -> str:
-    """The innermost module's path, with a * for the number of a layer."""
-    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
-    paths = [path for path in paths if "__import_" not in path]
-    words = re.findall(r"\w+", paths[-1]) if paths else []
-    named = ("*" if word.isdigit() else word for word in words if word not in _NOISE)
-    return ".".join(named).lstrip("*.")
 
 
 def saved_by_module(problem: Problem, plan: Plan) -> Counter[str]:
     totals: Counter[str] = Counter()
     for node in (plan.draft or problem).kept_storages(plan.saved):
-        totals[_module_of(node)] += storage_bytes(node)
+        totals[module_of(node)] += storage_bytes(node)
     return +totals
 
 

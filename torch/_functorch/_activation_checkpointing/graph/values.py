@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-import re
 from typing import Any, NamedTuple, Protocol, TYPE_CHECKING
 
 import torch
@@ -172,16 +171,6 @@ def nested_nodes(node: fx.Node) -> Iterator[fx.Node]:
 def forward_ops(node: fx.Node, node_info: NodeInfo) -> tuple[fx.Node, ...]:
     """The ops of forward that run when ``node`` does."""
     return node.meta.get(STANDS_FOR, (node,) if node_info.is_required_fw(node) else ())
-
-
-def source_line(node: fx.Node) -> str:
-    """The innermost line of user code behind ``node``; empty if that is not known."""
-    frames = re.findall(r'File "(.*)", line (\d+).*\n(.*)', node.stack_trace or "")
-    return "{}:{}: {}".format(*map(str.strip, frames[-1])) if frames else ""
-
-
-def describe(node: fx.Node) -> str:
-    return f"{node.name} at {line}" if (line := source_line(node)) else node.name
 
 
 def get_argument(node: fx.Node, name: str) -> Any:

@@ -7,14 +7,13 @@ from collections import Counter
 from typing import TYPE_CHECKING
 
 from torch._functorch._activation_checkpointing.graph.axis_rules import splits_of
-from torch._functorch._activation_checkpointing.graph.recompute_rules import is_pure
-from torch._functorch._activation_checkpointing.graph.values import (
-    describe,
-    is_view,
-    LOOP,
+from torch._functorch._activation_checkpointing.graph.names import (
+    describe_value,
+    known_by,
     source_line,
-    storage_bytes,
 )
+from torch._functorch._activation_checkpointing.graph.recompute_rules import is_pure
+from torch._functorch._activation_checkpointing.graph.values import is_view, LOOP
 from torch._functorch._activation_checkpointing.peak.liveness import LivenessModel
 
 
@@ -37,9 +36,7 @@ def tiled_regions(problem: Problem) -> tuple[str, ...]:
     for node in problem.joint_graph.nodes:
         if loop := node.meta.get(LOOP):
             phase = "forward" if problem.node_info.is_required_fw(node) else "backward"
-            # The widest op of forward's is what a user will know it by.
-            named = [op for op in loop.ops if source_line(op)] or loop.ops
-            found[phase, loop.count, source_line(max(named, key=storage_bytes))] += 1
+            found[phase, loop.count, source_line(known_by(node))] += 1
     return tuple(
         f"{count} tiles in {phase}"
         + (f", {times} times," if times > 1 else "")
@@ -70,7 +67,7 @@ def untiled_tensors(problem: Problem, plan: Plan) -> tuple[tuple[int, str], ...]
     # With room to spare, a tensor may be whole only because that is faster.
     otherwise = "it is needed whole, or along several axes" if plan.is_lowest else None
     return tuple(
-        (buffer.nbytes, f"{describe(buffer.node)} ({why})")
+        (buffer.nbytes, f"{describe_value(buffer.node)} ({why})")
         for buffer in map(graph.buffers.__getitem__, model.live_at(peak.step))
         if buffer.nbytes >= _WIDE * peak.nbytes and not buffer.held_from_backward
         if (why := _obstacle(graph, buffer) or otherwise)
