@@ -16,7 +16,11 @@ from torch.testing._internal.common_activation_budget import (
     run_step,
     Stack,
 )
-from torch.testing._internal.common_activation_peak import plan_and_measure, WORKLOADS
+from torch.testing._internal.common_activation_peak import (
+    plan_and_measure,
+    trace_buffer_graph,
+    WORKLOADS,
+)
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
@@ -94,14 +98,15 @@ class TestPlan(BudgetTestCase):
         plan, measured = plan_and_measure(model.bfloat16(), inputs)
         self.assertLess(measured, 1.25 * plan.predicted_peak_bytes)
 
-    def test_thread_count_changes_no_plan(self):
+    def test_thread_count_changes_no_rule(self):
         model = nn.Sequential(*(nn.Conv2d(16, 16, 1) for _ in range(3)))
-        inputs, summaries = [torch.randn(4, 16, 32, 32)], []
+        inputs, scratch = [torch.randn(4, 16, 32, 32)], []
         self.addCleanup(torch.set_num_threads, torch.get_num_threads())
         for threads in (1, 2):
             torch.set_num_threads(threads)
-            summaries.append(plan_and_measure(model, inputs, 0.5)[0])
-        self.assertEqual(str(summaries[0]), str(summaries[1]))
+            ops = trace_buffer_graph(model, inputs).ops
+            scratch.append([op.workspace_bytes for op in ops])
+        self.assertEqual(*scratch)
 
 
 @instantiate_parametrized_tests

@@ -4,10 +4,10 @@ import importlib.util
 import os
 import unittest
 
+from ac_random_programs import Block, OPS, WIDTH
 from hypothesis import given, HealthCheck, Phase, seed, settings, strategies as st
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 from torch.testing._internal.common_activation_budget import BudgetTestCase, run_step
 from torch.testing._internal.common_utils import (
@@ -18,101 +18,10 @@ from torch.testing._internal.common_utils import (
     slowTestIf,
     subtest,
 )
-from torch.utils.checkpoint import (
-    checkpoint,
-    CheckpointPolicy,
-    create_selective_checkpoint_contexts,
-)
 
 
 EXAMPLES_PER_SOLVER = int(os.environ.get("AC_RANDOM_MODELS_EXAMPLES", "8"))
 SOLVERS = ["dp", "dp_knapsack_sliding_hirschberg", "greedy", "ilp", "peak_aware"]
-WIDTH = 8
-
-
-def attend(x, dropout_p):
-    heads = x.unflatten(-1, (2, -1)).transpose(1, 2)
-    mixed = F.scaled_dot_product_attention(heads, heads, heads, dropout_p=dropout_p)
-    return mixed.transpose(1, 2).flatten(2)
-
-
-def read_then_decay(block, x):
-    x = x * (block.state + 1)
-    block.state.mul_(0.5)
-    return x
-
-
-def track_mean(block, x):
-    centered = (x - block.state).sin()
-    block.state.lerp_(x.detach().float().mean((0, 1)), 0.5)
-    return centered
-
-
-def shift_queue(block, x):
-    scores = x @ block.queue.clone()
-    block.queue[:, :2] = x.detach()[0, :2].T
-    return scores
-
-
-PURE = {
-    "gelu": lambda block, x: F.gelu(x),
-    "softmax": lambda block, x: x.softmax(-1),
-    "in_place": lambda block, x: (x * 2).relu_(),
-    "split": lambda block, x: torch.cat([p.sin() for p in x.chunk(2, -1)[::-1]], -1),
-    "transpose": lambda block, x: x.transpose(0, 1).cos().transpose(0, 1),
-    "narrow": lambda block, x: x * x[..., :1].tanh(),
-    "layer_norm": lambda block, x: F.layer_norm(x, (WIDTH,)),
-    "rms_norm": lambda block, x: x * x.square().mean(-1, keepdim=True).add(1).rsqrt(),
-    "attention": lambda block, x: attend(x, 0.0),
-}
-RANDOM = {
-    "dropout": lambda block, x: F.dropout(x, 0.3),
-    "attention_dropout": lambda block, x: attend(x, 0.3),
-    "noise": lambda block, x: x * torch.randn(x.shape),
-    "bernoulli": lambda block, x: x * torch.empty_like(x).bernoulli_(0.7),
-    "permutation": lambda block, x: x[..., torch.randperm(WIDTH)],
-    "stochastic_depth": lambda block, x: x * (torch.rand(x.shape[0], 1, 1) < 0.7),
-}
-# checkpoint() cannot hold these: they write to a buffer or to their own noise.
-MUTATING = {
-    "rrelu": lambda block, x: F.rrelu(x.float(), training=True),
-    "decay": read_then_decay,
-    "running_mean": track_mean,
-    "queue": shift_queue,
-    "batch_norm": lambda block, x: block.norm(x.flatten(0, 1)).view(x.shape),
-}
-OPS = PURE | RANDOM | MUTATING
-
-
-def save_matmuls(ctx, op, *args, **kwargs):
-    if op is torch.ops.aten.addmm.default:
-        return CheckpointPolicy.MUST_SAVE
-    return CheckpointPolicy.PREFER_RECOMPUTE
-
-
-selective = functools.partial(create_selective_checkpoint_contexts, save_matmuls)
-
-
-class Block(nn.Module):
-    def __init__(self, op, residual, wrapper):
-        super().__init__()
-        self.op, self.residual = OPS[op], residual
-        self.wrapper = None if op in MUTATING else wrapper
-        self.linear = nn.Linear(WIDTH, WIDTH)
-        self.norm = nn.BatchNorm1d(WIDTH)
-        self.state = nn.Buffer(torch.randn(WIDTH))
-        self.queue = nn.Buffer(torch.randn(WIDTH, WIDTH))
-
-    def body(self, x):
-        y = self.op(self, self.linear(x)).tanh()
-        return x + y if self.residual else y
-
-    def forward(self, x):
-        if self.wrapper == "checkpoint":
-            return checkpoint(self.body, x, use_reentrant=False)
-        if self.wrapper == "selective":
-            return checkpoint(self.body, x, use_reentrant=False, context_fn=selective)
-        return self.body(x)
 
 
 class Model(nn.Module):

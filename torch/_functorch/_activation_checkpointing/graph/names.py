@@ -19,7 +19,18 @@ if TYPE_CHECKING:
 
 
 # Parts of Dynamo's paths that say how it reached the model.
-_NOISE = "L G self __self__ args fn forward getattr _modules _orig_mod".split()
+_NOISE = [
+    "L",
+    "G",
+    "self",
+    "__self__",
+    "args",
+    "fn",
+    "forward",
+    "getattr",
+    "_modules",
+    "_orig_mod",
+]
 
 
 def source_line(node: fx.Node) -> str:

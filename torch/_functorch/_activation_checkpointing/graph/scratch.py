@@ -54,7 +54,8 @@ aten = torch.ops.aten
 _CONVOLUTIONS = (aten.convolution, aten.convolution_backward)
 _MATMULS = (aten.addmm, aten.baddbmm, aten.bmm, aten.mm)
 
-# An op whose operands and results are smaller is left to the rules.
+# An op whose operands and results are smaller is left to the rules, unless it is a
+# convolution: padded or unfolded, those can be many times their size.
 _LEAST_BYTES = 2**15
 # A CPU would take seconds over more.
 _MOST_CPU_BYTES, _MOST_CPU_FLOPS = 2**29, 2 * 10**10
@@ -179,11 +180,12 @@ def _is_worth_a_probe(node: fx.Node, backend: BackendModel) -> bool:
     ):
         return False
     tensors = _tensors(node)
-    if (
-        not any(map(is_tensor, node.all_input_nodes))
-        or any(t.layout != torch.strided or t.is_nested for t in tensors)
-        or sum(map(tensor_bytes, tensors)) < _LEAST_BYTES
+    if not any(map(is_tensor, node.all_input_nodes)) or any(
+        t.layout != torch.strided or t.is_nested for t in tensors
     ):
+        return False
+    is_convolution = op_packet(node) in _CONVOLUTIONS
+    if sum(map(tensor_bytes, tensors)) < _LEAST_BYTES and not is_convolution:
         return False
     first = max(tensors, key=tensor_bytes)
     if op_packet(node) in _MATMULS and first.is_cuda:
@@ -191,7 +193,7 @@ def _is_worth_a_probe(node: fx.Node, backend: BackendModel) -> bool:
         return False
     if first.is_cuda:
         # With benchmarking, cuDNN tries every kernel that fits the free memory.
-        searches = op_packet(node) in _CONVOLUTIONS and torch.backends.cudnn.benchmark
+        searches = is_convolution and torch.backends.cudnn.benchmark
         is_there = torch.cuda.is_available() and not searches
     else:
         is_there = first.device.type == "cpu"
