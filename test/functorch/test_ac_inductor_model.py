@@ -8,9 +8,16 @@ from torch._inductor.activation_memory import InductorModel
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.common_activation_budget import BudgetTestCase
 from torch.testing._internal.common_activation_peak import plan_and_measure
-from torch.testing._internal.common_utils import run_tests
+from torch.testing._internal.common_utils import (
+    instantiate_parametrized_tests,
+    parametrize,
+    run_tests,
+    slowTest,
+    subtest,
+)
 
 
+@instantiate_parametrized_tests
 class TestInductorModel(BudgetTestCase):
     def test_inductors_channels_last_copies_are_predicted(self):
         model = nn.Sequential(nn.Conv2d(128, 8, 3), nn.ReLU(), nn.Conv2d(8, 8, 3))
@@ -22,6 +29,22 @@ class TestInductorModel(BudgetTestCase):
         model, inputs = nn.Conv2d(128, 8, 3), [torch.randn(4, 128, 64, 64)]
         with config.patch(layout_optimization=False):
             plan, measured = plan_and_measure(model, inputs, backend="inductor")
+        self.assertEqual(plan.predicted_peak_bytes, measured, rtol=0.05, atol=0)
+
+    @parametrize(
+        "budget,limit", [(1.0, "1GiB"), subtest((0.0, None), decorators=[slowTest])]
+    )
+    def test_graph_without_a_forward_convolution_keeps_the_layout(self, budget, limit):
+        first, second = (nn.Conv2d(32, 32, 3, padding=1, groups=32) for _ in range(2))
+        plan, measured = plan_and_measure(
+            nn.Sequential(first, nn.ReLU(), second, nn.ReLU()),
+            [torch.randn(16, 32, 32, 32)],
+            budget,
+            "peak_aware",
+            "inductor",
+            activation_memory_peak_limit=limit,
+        )
+        self.assertEqual(bool(plan.tiled), limit is None)
         self.assertEqual(plan.predicted_peak_bytes, measured, rtol=0.05, atol=0)
 
     def test_gradient_that_is_reshaped_for_a_convolution_is_copied(self):

@@ -148,7 +148,11 @@ class TestRandomPrograms(MemoryLimitTestCase):
 
     def check(self, seed, backend):
         rng = random.Random(seed)
-        checks = self.check_budget, self.check_limit_of_a_graph, self.check_limit_of_a_step
+        checks = (
+            self.check_budget,
+            self.check_limit_of_a_graph,
+            self.check_limit_of_a_step,
+        )
         (check,) = rng.choices(checks, weights=(60, 37, 3))
         program = Program.draw(rng)
         # Inductor draws the seeds of its own random ops before or after one of ATen's.

@@ -50,6 +50,7 @@ aten = torch.ops.aten
 prims = torch.ops.prims
 
 _PLANNED = "planned_for_peak_memory"
+_CHANNELS_LAST = "planned_channels_last"
 
 # Ops that Inductor lowers to an expression per element, though ATen does not tag
 # them as pointwise.
@@ -210,6 +211,11 @@ class InductorModel(BackendModel):
                 return False
         return all(_is_fusible(r) and not self.copies_view(r) for r in readers)
 
+    def keep_layout(self, joint_graph: fx.Graph) -> None:
+        if self.channels_last:
+            for node in joint_graph.find_nodes(op="placeholder"):
+                node.meta[_CHANNELS_LAST] = True
+
     def keep_order(self, joint_graph: fx.Graph) -> None:
         # The graphs that are cut from it inherit their nodes' meta.
         for node in joint_graph.nodes:
@@ -220,13 +226,18 @@ def _is_planned(graph: fx.Graph) -> bool:
     return any(_PLANNED in node.meta for node in graph.find_nodes(op="placeholder"))
 
 
-def planned_graphs(gm: torch.nn.Module | None) -> list[str]:
-    """The names of the planned graphs in ``gm``, for a cache key: meta is in none."""
+def is_planned_channels_last(graph: fx.Graph) -> bool:
+    """Whether ``graph`` is part of a plan that counts on the joint graph's layout."""
+    return any(_CHANNELS_LAST in n.meta for n in graph.find_nodes(op="placeholder"))
+
+
+def planned_graphs(gm: torch.nn.Module | None) -> list[tuple[str, bool, bool]]:
+    """What was planned for the graphs in ``gm``, for a cache key: meta is in none."""
     modules = gm.named_modules() if isinstance(gm, fx.GraphModule) else ()
     return [
-        name
+        (name, _is_planned(module.graph), is_planned_channels_last(module.graph))
         for name, module in modules
-        if isinstance(module, fx.GraphModule) and _is_planned(module.graph)
+        if isinstance(module, fx.GraphModule)
     ]
 
 

@@ -132,6 +132,8 @@ def choose_saved_values(
         mark_optional_tangents(joint_graph, node_info)
 
     problem = make_problem(joint_graph, node_info, partitioner)
+    if plans_peak or budget < 1:
+        problem.backend.keep_layout(joint_graph)
     if decider:  # It has the ranks agree in its own way.
         problem = rewritten(problem)
         return _finish(problem, target, decider(problem), None)

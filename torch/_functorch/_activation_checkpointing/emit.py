@@ -59,6 +59,8 @@ def emit(problem: Problem, plan: Plan) -> list[fx.Node]:
     if plan.keeps_order:
         for ordered in (graph, *(loop.body.graph for loop in plan.tiles)):
             problem.backend.keep_order(ordered)
+    for loop in plan.tiles:
+        problem.backend.keep_layout(loop.body.graph)
     return saved
 
 

@@ -278,6 +278,9 @@ class BackendModel:
     def keep_order(self, joint_graph: fx.Graph) -> None:
         """Ask that the graphs cut from ``joint_graph`` run their ops in order."""
 
+    def keep_layout(self, joint_graph: fx.Graph) -> None:
+        """Ask that the graphs cut from ``joint_graph`` be channels-last if it is."""
+
 
 def backend_of(joint_graph: fx.Graph) -> BackendModel:
     """The model that was attached to the graph's module, or else ATen's."""
