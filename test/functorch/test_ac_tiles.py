@@ -254,6 +254,14 @@ class TestTiles(TilesTestCase):
         model, shape = LAYERS[layer]()
         self.assertTiled(model, [torch.randn(shape)], share=0.75)
 
+    def test_write_to_a_tile_does_not_copy_the_whole(self):
+        class Overwrites(nn.Linear):
+            def forward(self, x):
+                x = x.slice_scatter(self.bias.expand(len(x), -1), 1, 0, 2)
+                return super().forward(x.tanh())
+
+        self.assertTiled(Overwrites(512, 2), [torch.randn(1024, 512)], share=0.2)
+
     def test_checkpointed_layers(self):
         model = LanguageModel(
             lambda z, y: checkpoint(cross_entropy, z.tanh(), y, use_reentrant=False)

@@ -153,7 +153,9 @@ def choose_saved_values(
         )
     with assuming_sizes(sizes):
         shared = ranks and ranks.shared_plan(problem, plan)
-        saved = _finish(problem, target, shared or plan, shared and partitioner)
+        saved = _finish(
+            problem, target, shared or plan, partitioner if shared else None
+        )
     if target.peak_limit_bytes:
         bound_sizes(node_info, sizes, may_recompile=alone)
     return saved

@@ -89,8 +89,12 @@ def _with_quantization(
     exempt = {node.name for node in node_info.static_lifetime_input_nodes}
     if options.get("exclude_primals", False):
         exempt.update(node.name for node in node_info.inputs)
+
+    def quantizes(node: fx.Node) -> bool:
+        return node.name not in exempt and partitioner.should_quantize(node)
+
     return backend.using(
-        quantizes=lambda n: n.name not in exempt and partitioner.should_quantize(n),
+        quantizes=quantizes,
         quantizes_with_scale=options.get("use_scaling", True),
     )
 

@@ -3,7 +3,7 @@
 from torch import fx
 from torch._functorch._activation_checkpointing.graph import buffers
 from torch._functorch._activation_checkpointing.graph.backend import backend_of
-from torch._functorch._activation_checkpointing.graph.buffers import Buffer, Op
+from torch._functorch._activation_checkpointing.graph.records import Buffer, Op
 from torch._functorch.partitioners import NodeInfo
 
 

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from dataclasses import dataclass, field
-from typing import NamedTuple, TYPE_CHECKING
+from typing import TYPE_CHECKING
 
 import torch
 import torch.utils._pytree as pytree
@@ -16,6 +15,11 @@ from torch._functorch._activation_checkpointing.graph.outputs import (
 from torch._functorch._activation_checkpointing.graph.phases import Phases
 from torch._functorch._activation_checkpointing.graph.recompute_rules import (
     find_unrecomputable,
+)
+from torch._functorch._activation_checkpointing.graph.records import (
+    Buffer,
+    Op,
+    SavedCopy,
 )
 from torch._functorch._activation_checkpointing.graph.reuse import find_overwritten
 from torch._functorch._activation_checkpointing.graph.rewrites import (
@@ -43,56 +47,6 @@ if TYPE_CHECKING:
     from torch import fx
     from torch._functorch._activation_checkpointing.graph.backend import BackendModel
     from torch._functorch._activation_checkpointing.graph.values import NodeInfo
-
-
-@dataclass
-class Op:
-    node: fx.Node
-    in_forward: bool
-    # True for backward's own ops. Any other op runs there only on demand.
-    in_backward: bool
-    recomputable: bool
-    workspace_bytes: int = 0
-    # Fused into its readers: it allocates nothing, and they hold its inputs instead.
-    inlined_in_forward: bool = False
-    inlined_in_backward: bool = False
-    # The last op of its kernel call, if it shares one. It holds its inputs so long.
-    kernel_end: int | None = None
-    reads: list[int] = field(default_factory=list)
-    writes: list[int] = field(default_factory=list)
-    # The buffers that it may overwrite when backward runs it.
-    overwrites: list[int] = field(default_factory=list)
-    # The device that its workspace is on, as an index.
-    lane: int = 0
-
-
-class SavedCopy(NamedTuple):
-    """What backward gets in place of a saved buffer."""
-
-    nbytes: int
-    # Whether backward widens it again into a buffer of its own.
-    is_unpacked: bool = False
-    # What forward allocates meanwhile to make it, and backward to widen it.
-    packing_bytes: int = 0
-    unpacking_bytes: int = 0
-
-
-@dataclass
-class Buffer:
-    # The node to put in the saved set. Views of it are rebuilt for free.
-    node: fx.Node
-    nbytes: int
-    writer: int
-    saveable: bool
-    # Outputs of either graph, and tangents, live until backward returns.
-    held_from_forward: bool = False
-    held_from_backward: bool = False
-    saved_copy: SavedCopy | None = None
-    readers: list[int] = field(default_factory=list)
-    # The ops that put their result in its place, if they are the last to read it.
-    overwriter_in_forward: int | None = None
-    overwriters_in_backward: list[int] = field(default_factory=list)
-    lane: int = 0
 
 
 def _results(node: fx.Node) -> list[torch.Tensor]:
@@ -172,7 +126,7 @@ class BufferGraph:
         self._group_kernel_calls(lambda op: op.in_forward)
         self._group_kernel_calls(lambda op: op.in_backward)
         if backend.generates_kernels:
-            find_overwritten(self, backend)
+            find_overwritten(self.ops, self.buffers, self.buffer_of, backend)
         for buffer in self.buffers:
             if buffer.saveable and self._is_quantized(buffer.node):
                 buffer.saved_copy = self._quantized(buffer)

@@ -94,8 +94,9 @@ def pin_decisions(graph: fx.Graph, node_info: NodeInfo) -> list[fx.Node]:
     def may_differ(node: fx.Node) -> bool:
         return node in varying and storage_root(node) not in inputs and _is_float(node)
 
-    pinned, comparisons = [], []
-    for node in filter(needed.__contains__, candidates):
+    pinned: list[fx.Node] = []
+    comparisons: list[fx.Node] = []
+    for node in (node for node in candidates if node in needed):
         operands = [
             x
             for x in node.all_input_nodes

@@ -8,6 +8,7 @@ only the kernel that could. The liveness model decides whether it comes last.
 
 from __future__ import annotations
 
+from itertools import accumulate
 from typing import TYPE_CHECKING
 
 import torch
@@ -23,11 +24,11 @@ from torch._functorch._activation_checkpointing.graph.values import is_tensor, i
 
 
 if TYPE_CHECKING:
-    from collections.abc import Iterator
+    from collections.abc import Callable, Iterator
 
     from torch import fx
     from torch._functorch._activation_checkpointing.graph.backend import BackendModel
-    from torch._functorch._activation_checkpointing.graph.buffers import BufferGraph
+    from torch._functorch._activation_checkpointing.graph.records import Buffer, Op
 
 
 def _maps_elements(node: fx.Node) -> bool:
@@ -46,29 +47,33 @@ def _lines_up(operand: fx.Node, result: fx.Node) -> bool:
 
 class _Phase:
     def __init__(
-        self, graph: BufferGraph, backend: BackendModel, forward: bool
+        self,
+        ops: list[Op],
+        buffers: list[Buffer],
+        buffer_of: Callable[[fx.Node], int | None],
+        backend: BackendModel,
+        forward: bool,
     ) -> None:
-        self.graph, self.backend, self.forward = graph, backend, forward
+        self.ops, self.buffers, self.buffer_of = ops, buffers, buffer_of
+        self.backend, self.forward = backend, forward
         self.inlined = [
-            op.inlined_in_forward if forward else op.inlined_in_backward
-            for op in graph.ops
+            op.inlined_in_forward if forward else op.inlined_in_backward for op in ops
         ]
         # Kernels of one run may be fused, and then read their operands side by side.
-        self.run_of, run = [], 0
-        for op in graph.ops:
-            run += not backend.is_fusible(op.node)
-            self.run_of.append(run)
+        self.run_of = list(
+            accumulate(int(not backend.is_fusible(op.node)) for op in ops)
+        )
 
     def _aligned_loads(self, node: fx.Node) -> Iterator[int]:
-        graph, stack, seen = self.graph, [node], {node}
+        stack, seen = [node], {node}
         while stack:
             reader = stack.pop()
             for operand in reader.all_input_nodes:
-                index = graph.buffer_of(operand)
+                index = self.buffer_of(operand)
                 if index is None or operand in seen or not _lines_up(operand, reader):
                     continue
                 seen.add(operand)
-                buffer = graph.buffers[index]
+                buffer = self.buffers[index]
                 if buffer.nbytes != tensor_bytes(operand.meta["val"]):
                     continue
                 if not self.inlined[buffer.writer]:
@@ -77,7 +82,7 @@ class _Phase:
                     stack.append(buffer.node)
 
     def _is_last_reader(self, index: int, buffer: int) -> bool:
-        ops, buffers = self.graph.ops, self.graph.buffers
+        ops, buffers = self.ops, self.buffers
 
         def alike(readers: list[int]) -> list[int]:
             return [i for i in readers if ops[i].in_forward == ops[index].in_forward]
@@ -100,36 +105,42 @@ class _Phase:
         return not beside or closure([index], back).issuperset(beside)
 
     def overwritten(self, index: int) -> list[int]:
-        graph = self.graph
-        op = graph.ops[index]
+        op = self.ops[index]
 
         def is_free(buffer: int) -> bool:
-            found = graph.buffers[buffer]
+            found = self.buffers[buffer]
             is_held = found.held_from_backward or found.held_from_forward
             return not is_held and self._is_last_reader(index, buffer)
 
         if self.inlined[index] or not (op.in_forward or not self.forward):
             return []
         if targets := self.backend.writes_into(op.node):
-            found = (graph.buffer_of(target) for target in targets)
+            found = (self.buffer_of(target) for target in targets)
             return [i for i in found if i is not None and is_free(i)]
         if not (self.backend.reuses_operands and _maps_elements(op.node)):
             return []
         for written in op.writes[:1]:
-            result = graph.buffers[written]
+            result = self.buffers[written]
             for i in self._aligned_loads(op.node):
-                dtype = graph.buffers[i].node.meta["val"].dtype
+                dtype = self.buffers[i].node.meta["val"].dtype
                 if dtype == result.node.meta["val"].dtype and is_free(i):
                     return [i]
         return []
 
 
-def find_overwritten(graph: BufferGraph, backend: BackendModel) -> None:
-    """Fill in which op may overwrite each buffer of ``graph``."""
-    forward, backward = (_Phase(graph, backend, phase) for phase in (True, False))
-    for index, op in enumerate(graph.ops):
+def find_overwritten(
+    ops: list[Op],
+    buffers: list[Buffer],
+    buffer_of: Callable[[fx.Node], int | None],
+    backend: BackendModel,
+) -> None:
+    """Fill in which op may overwrite each buffer."""
+    forward, backward = (
+        _Phase(ops, buffers, buffer_of, backend, phase) for phase in (True, False)
+    )
+    for index, op in enumerate(ops):
         for buffer in forward.overwritten(index):
-            graph.buffers[buffer].overwriter_in_forward = index
+            buffers[buffer].overwriter_in_forward = index
         op.overwrites = backward.overwritten(index)
         for buffer in op.overwrites:
-            graph.buffers[buffer].overwriters_in_backward.append(index)
+            buffers[buffer].overwriters_in_backward.append(index)

@@ -9,6 +9,7 @@ from typing import Any, TYPE_CHECKING
 import torch
 from torch import fx
 from torch._functorch._activation_checkpointing.graph.axes import Axis, out_of_view
+from torch._functorch._activation_checkpointing.graph.backend import op_packet
 from torch._functorch._activation_checkpointing.graph.buffers import peak_of_body
 from torch._functorch._activation_checkpointing.graph.parts import Part, PartBuilder
 from torch._functorch._activation_checkpointing.graph.rewrites import add_op
@@ -19,7 +20,10 @@ from torch._functorch._activation_checkpointing.graph.sizes import (
     shape_of,
     Size,
 )
-from torch._functorch._activation_checkpointing.graph.values import storage_bytes
+from torch._functorch._activation_checkpointing.graph.values import (
+    storage_bytes,
+    storage_root,
+)
 from torch._functorch._activation_checkpointing.tiles.options import accumulator_bytes
 from torch._higher_order_ops.tile_loop import empty_in_order, Port
 
@@ -31,6 +35,9 @@ if TYPE_CHECKING:
 
 
 aten = torch.ops.aten
+
+# These copy all of their first operand's storage, which for a tile is the whole tensor.
+_COPY_STORAGE = (aten.copy, aten.select_scatter, aten.slice_scatter)
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,6 +140,10 @@ class _Tracer(PartBuilder):
         if self.mask and any(kind in ("sum", "mean") for kind in writes.values()):
             arg = min(split.linear_in, key=lambda n: storage_bytes(tiles[n]))
             tiles[arg] = self._masked(arg, reads[arg][0])  # type: ignore[arg-type]
+        if op_packet(step) in _COPY_STORAGE:
+            first = step.all_input_nodes[0]
+            if storage_root(tile := tiles[first]).op == "placeholder":
+                tiles[first] = add_op(self.graph, step, aten.clone.default, tile)
         node = self.call(step, tiles, self._made(next(iter(writes))))
         for value in writes:
             tile = node

@@ -19,10 +19,8 @@ from torch._functorch._activation_checkpointing.peak.liveness import LivenessMod
 
 if TYPE_CHECKING:
     from torch import fx
-    from torch._functorch._activation_checkpointing.graph.buffers import (
-        Buffer,
-        BufferGraph,
-    )
+    from torch._functorch._activation_checkpointing.graph.buffers import BufferGraph
+    from torch._functorch._activation_checkpointing.graph.records import Buffer
     from torch._functorch._activation_checkpointing.plan import Plan, Problem
 
 

@@ -29,8 +29,8 @@ if TYPE_CHECKING:
     from collections.abc import Iterator, Sequence
 
     from torch._functorch._activation_checkpointing.graph.backend import BackendModel
-    from torch._functorch._activation_checkpointing.graph.buffers import Op
     from torch._functorch._activation_checkpointing.graph.program import Program
+    from torch._functorch._activation_checkpointing.graph.records import Op
     from torch._functorch._activation_checkpointing.tiles.blocks import Block
 
 
