@@ -10,7 +10,8 @@ INSTANCES := $(abspath ../shared/knapsack_instances)
 VENV := build/venv-$(TORCH)
 BIN := $(abspath $(VENV))/bin
 PIP := $(BIN)/python -m pip install --quiet --no-compile --disable-pip-version-check
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
+# pip compiles nothing, so without bytecode every process of a test would compile torch.
+PYTEST := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 LINT := PATH="$(BIN):$$PATH" lintrunner --all-files
 SERIES := PYTHONPATH=tools $(PYTHON) -m series
 

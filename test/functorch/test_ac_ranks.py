@@ -4,6 +4,7 @@ import functools
 import os
 import tempfile
 import unittest
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -53,7 +54,15 @@ def run_case(rows, limit_bytes):
 def run_rank(rank, folder, _):
     store = dist.FileStore(os.path.join(folder, "store"), 2)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
-    results = {name: run_case(rows[rank], n) for name, (rows, n) in CASES.items()}
+    gather, python = dist.all_gather_object, torch._C.DispatchKey.PythonDispatcher
+
+    def checked_gather(*args, **kwargs):
+        if torch._C._dispatch_tls_is_dispatch_key_included(python):
+            raise AssertionError("under the Python dispatcher, gloo can deadlock")
+        gather(*args, **kwargs)
+
+    with mock.patch.object(dist, "all_gather_object", checked_gather):
+        results = {name: run_case(rows[rank], n) for name, (rows, n) in CASES.items()}
     dist.destroy_process_group()
     return results
 

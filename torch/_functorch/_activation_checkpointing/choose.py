@@ -61,7 +61,7 @@ from torch._functorch._activation_checkpointing.prepare import (
     rewritten,
 )
 from torch._functorch._activation_checkpointing.profiler import profile_node
-from torch._functorch._activation_checkpointing.ranks import Ranks
+from torch._functorch._activation_checkpointing.ranks import outside_tracing, Ranks
 from torch._functorch._activation_checkpointing.report import report
 from torch._functorch._activation_checkpointing.settings import (
     check_budget_settings,
@@ -211,7 +211,8 @@ def _finish(
         unpin_decisions(planned.joint_graph)
     final = make_safe(planned.joint_graph, planned.node_info, list(plan.saved))
     if syncing:
-        final = syncing.agree_across_ranks(planned.joint_graph, final)
+        with outside_tracing():
+            final = syncing.agree_across_ranks(planned.joint_graph, final)
     if tuple(final) != plan.saved:
         planned = replace(planned)
         order = planned.order_on_demand(final)

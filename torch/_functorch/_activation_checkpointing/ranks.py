@@ -18,6 +18,7 @@ from dataclasses import replace
 from typing import Any, TYPE_CHECKING
 
 import torch.distributed as dist
+from torch._dispatch.python import no_python_dispatcher
 from torch._functorch._activation_checkpointing.compat import compile_time_group
 from torch._functorch._activation_checkpointing.graph.recompute_rules import (
     is_collective,
@@ -38,6 +39,15 @@ if TYPE_CHECKING:
 
     from torch import fx
     from torch._functorch._activation_checkpointing.plan import Plan, Problem
+
+
+@contextlib.contextmanager
+def outside_tracing() -> Iterator[None]:
+    """For real collectives in the middle of a compile."""
+    # The Python dispatcher holds the GIL while it waits for gloo's queue, and a worker
+    # holds that queue while it waits for the GIL to free the last collective's tensors.
+    with no_python_dispatcher(), _disable_current_modes(), unset_fake_temporarily():
+        yield
 
 
 def _untiled(problem: Problem, plan: Plan) -> Plan | None:
@@ -66,7 +76,7 @@ class Ranks:
     def _gather(self, value: Any) -> list[Any]:
         values = [value] * self._count
         if self.are_several:
-            with _disable_current_modes(), unset_fake_temporarily():
+            with outside_tracing():
                 dist.all_gather_object(values, value, compile_time_group())
         return values
 
