@@ -58,6 +58,17 @@ class TestPlannedOrder(BudgetTestCase):
 
         self.assertEqual((reuses(planned=False), reuses(planned=True)), (1, 0))
 
+    def test_ops_are_not_reordered_for_inductors_own_estimate(self):
+        def fn(x, w):
+            first, second = x @ w, w @ x
+            return first @ w[:, :2], second @ w[:, :2]
+
+        def order(planned):
+            return re.findall(r"out=(buf\d)", generated_code(fn, planned))
+
+        self.assertNotEqual(order(planned=False), sorted(order(planned=False)))
+        self.assertEqual(order(planned=True), ["buf0", "buf1", "buf2", "buf3"])
+
     def compile_and_count_hits(self, budget, solver, **options):
         model = nn.Sequential(nn.Linear(4, 256), nn.GELU(), nn.Linear(256, 4))
         x, plans = torch.randn(64, 4), []

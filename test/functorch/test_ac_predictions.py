@@ -15,7 +15,7 @@ from torch.testing._internal.common_activation_budget import (
     run_step,
     Stack,
 )
-from torch.testing._internal.common_activation_peak import plan_and_measure
+from torch.testing._internal.common_activation_peak import plan_and_measure, WORKLOADS
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
@@ -70,6 +70,30 @@ class Scan(nn.Module):
         return sum(map(torch.sum, scan(step, x, self.weights)))
 
 
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.LayerNorm(64)
+        self.qkv, self.out = nn.Linear(64, 192), nn.Linear(64, 64)
+
+    def forward(self, x):
+        heads = self.qkv(self.norm(x)).unflatten(-1, (3, 4, 16))
+        q, k, v = heads.permute(2, 0, 3, 1, 4)
+        mixed = (q @ k.mT / 4).softmax(-1) @ v
+        return x + self.out(mixed.transpose(1, 2).flatten(2))
+
+
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.up = (nn.Linear(64, 256, bias=False) for _ in range(2))
+        self.down = nn.Linear(256, 64, bias=False)
+
+    def forward(self, x):
+        with torch.autocast("cpu"):
+            return x + self.down(F.silu(self.gate(x)) * self.up(x))
+
+
 @instantiate_parametrized_tests
 class TestPredictions(BudgetTestCase):
     def assertPredicted(self, model, x, budget=1.0, backend="aot_eager", **options):
@@ -112,6 +136,31 @@ class TestPredictions(BudgetTestCase):
     def test_buffers_that_inductor_overwrites_count_once(self, between):
         model, x = Stack(between, width=64), torch.randn(4096, 64)
         self.assertPredicted(model, x, backend="inductor")
+
+    @slowTest
+    def test_a_value_that_one_loop_makes_and_reads_takes_no_bytes(self):
+        # Whether oneDNN runs bfloat16 matmuls, with scratch memory, depends on the CPU.
+        with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+            self.assertPredicted(Gated(), torch.randn(2048, 64), backend="inductor")
+
+    @slowTest
+    def test_a_flip_takes_no_bytes(self):
+        model = Stack(lambda x: x.flip(-1).relu(), width=64, depth=2)
+        self.assertPredicted(model, torch.randn(4096, 64), backend="inductor")
+
+    @slowTest
+    def test_the_default_plan_delays_a_tied_heads_gradient(self):
+        model, (ids,) = WORKLOADS["tied_logits"]()
+        self.assertPredicted(model, ids, backend="inductor")
+
+    @slowTest
+    def test_a_region_frees_its_operands_under_inductor(self):
+        self.assertPredicted(Regions(), torch.randn(128, 64), backend="inductor")
+
+    @slowTest
+    def test_softmax_in_tiles_under_inductor(self):
+        model = nn.Sequential(*(Attention() for _ in range(3)))
+        self.assertPredicted(model, torch.randn(4, 256, 64), 0.0, "inductor")
 
     def test_each_devices_bytes_are_counted_apart(self):
         def peak_bytes(*devices):

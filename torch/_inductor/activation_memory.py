@@ -3,7 +3,7 @@ Inductor's side of planning activation memory: a model of what it allocates, for
 partitioner to predict with, and keeping to an order that the partitioner planned.
 
 A plan for the peak counts on ops running in graph order. Inductor would undo it in
-three ways, and refrains from them in a planned graph, and only there:
+four ways, and refrains from them in a planned graph, and only there:
 
 * Fusing two nodes moves one of them to the other. The scheduler would join the
   recomputation of several layers because they read the same residual stream, which
@@ -15,6 +15,8 @@ three ways, and refrains from them in a planned graph, and only there:
 * The wrapper holds a dead buffer for reuse while that stays under its own estimate of
   the peak, which can be well above the planned one. So a buffer is reused by the
   next kernel or freed.
+* The pass that reorders for peak memory counts only buffers. It would move work ahead
+  of an op with a large scratch memory, such as a convolution. So it keeps the order.
 """
 
 from __future__ import annotations
@@ -41,7 +43,7 @@ from torch._inductor import config
 
 
 if TYPE_CHECKING:
-    from collections.abc import Collection, Sequence
+    from collections.abc import Collection, Iterator, Sequence
 
     from torch._inductor.scheduler import BaseSchedulerNode
 
@@ -58,22 +60,26 @@ _ELEMENTWISE = (
     aten.cat,
     aten.constant_pad_nd,
     aten.copy,
+    aten.diagonal_scatter,
     aten.embedding,
     aten.flip,
     aten.full,
     aten.gather,
+    aten.glu,
     aten.index,
     aten._unsafe_index,
+    aten._unsafe_masked_index,
     aten.repeat,
     aten.scalar_tensor,
     aten.select_scatter,
     aten.slice_scatter,
     prims.convert_element_type,
     prims.iota,
+    prims.rev,
 )
 
 # By name, since these are registered only once Inductor's lowerings are imported.
-_ELEMENTWISE_PRIMS = ("prims.fma", "prims.inductor_random")
+_ELEMENTWISE_PRIMS = ("prims.fma", "prims.inductor_randint", "prims.inductor_random")
 
 # Inductor stores their result on the CPU rather than compute it for each reader.
 _SLOW_ON_CPU = (
@@ -98,10 +104,17 @@ _REDUCTIONS = (
     aten.amax,
     aten.amin,
     aten.any,
+    aten.argmax,
+    aten.argmin,
+    aten.max,
     aten.mean,
+    aten.min,
+    aten.prod,
     aten.sum,
     aten.var,
     aten.var_mean,
+    prims.sum,
+    prims.var,
 )
 
 
@@ -142,6 +155,7 @@ class InductorModel(BackendModel):
     """Inductor under its config as it is when this object is made."""
 
     generates_kernels = True
+    regions_free_operands = True
 
     def __init__(self, channels_last: bool) -> None:
         self.channels_last = channels_last
@@ -210,6 +224,27 @@ class InductorModel(BackendModel):
             if on_cpu and any(op_packet(inner) in _SLOW_ON_CPU for inner in expression):
                 return False
         return all(_is_fusible(r) and not self.copies_view(r) for r in readers)
+
+    def is_kept_by_row(self, node: fx.Node, readers: Collection[fx.Node]) -> bool:
+        # On the CPU, the loops of a softmax share their outer ones and a local buffer.
+        def sums_rows(reader: fx.Node) -> bool:
+            last = ([-1], [node.meta["val"].dim() - 1])
+            return op_packet(reader) in _REDUCTIONS and any(
+                dims in last for dims in reader.args[1:2]
+            )
+
+        return (
+            _writes_on_cpu(node)
+            and any(map(sums_rows, readers))
+            and all(sums_rows(reader) or is_pointwise(reader) for reader in readers)
+        )
+
+    def delayed(self, joint_graph: fx.Graph) -> Iterator[tuple[fx.Node, fx.Node]]:
+        for add in joint_graph.find_nodes(op="call_function", target=aten.add.Tensor):
+            for operand in reversed(add.all_input_nodes):
+                if operand.target is aten.mm.default and len(operand.users) == 1:
+                    yield operand, add
+                    break
 
     def keep_layout(self, joint_graph: fx.Graph) -> None:
         if self.channels_last:

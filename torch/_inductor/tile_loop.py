@@ -64,10 +64,23 @@ def _lower_body(body: ir.Subgraph) -> None:
         body.graph.run(*examples)
 
 
+def _strides(size: Sequence[Any], port: Port) -> list[Any]:
+    return ir.FlexibleLayout.fill_ordered(size, port.order[::-1])
+
+
 def _layout(result: torch.Tensor, port: Port) -> ir.FixedLayout:
     size = convert_shape_to_inductor(result.shape)
-    stride = ir.FlexibleLayout.fill_ordered(size, port.order[::-1])
-    return ir.FixedLayout(result.device, result.dtype, size, stride)
+    return ir.FixedLayout(result.device, result.dtype, size, _strides(size, port))
+
+
+def _realize(operand: Any, read: Sequence[Any] | None) -> ir.IRNode:
+    """Where its layout is still open, give it the body's, or the loop would copy it."""
+    realized = TileLoop.realize_input(operand)
+    if read and isinstance(realized, ir.StorageBox):
+        if isinstance(realized.get_layout(), ir.FlexibleLayout):
+            strides = _strides(realized.get_size(), Port(*read))
+            realized.freeze_layout_with_exact_strides(strides)
+    return realized
 
 
 @register_lowering(tile_loop, type_promotion_kind=None)
@@ -87,7 +100,7 @@ def _lower_tile_loop(
         body,
         TileLoop.realize_input(length),
         (size, takes_mask, reads, writes),
-        [TileLoop.realize_input(operand) for operand in operands],
+        [_realize(operand, read) for operand, read in zip(operands, reads)],
         results[0].device,
     )
     loop.outputs = [

@@ -111,15 +111,22 @@ class Problem:
             self.joint_graph, self.node_info, self.backend, self.outputs_dropped
         )
 
-    def buffers_saving(self, saved: Iterable[fx.Node]) -> BufferGraph:
-        """``buffers``, where forward also runs the ops of backward that are saved."""
+    def buffers_saving(
+        self, saved: Iterable[fx.Node], keeps_order: bool = False
+    ) -> BufferGraph:
+        """
+        ``buffers``, where forward also runs the ops of backward that are saved, and the
+        backend may move ops unless the plan ``keeps_order``.
+        """
         graph, info = self.joint_graph, self.node_info
         moved = [n for n in saved if is_tensor(n) and not info.is_required_fw(n)]
-        if not moved:
+        if not moved and (keeps_order or not any(self.backend.delayed(graph))):
             return self.buffers
         same = {node: node for node in graph.nodes}
         phases = Phases.of_rewritten(graph, graph, info, same, OrderedSet(moved))
-        return BufferGraph(graph, phases, self.backend, self.outputs_dropped)
+        return BufferGraph(
+            graph, phases, self.backend, self.outputs_dropped, keeps_order
+        )
 
     @functools.cached_property
     def default_buffers(self) -> BufferGraph:

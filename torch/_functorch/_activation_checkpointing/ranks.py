@@ -137,7 +137,8 @@ class Ranks:
 
     @staticmethod
     def _price(problem: Problem, plan: Plan) -> float:
-        peak = predict_peak(problem.buffers_saving(plan.saved), plan.saved)
+        buffers = problem.buffers_saving(plan.saved, plan.keeps_order)
+        peak = predict_peak(buffers, plan.saved)
         if plan.goal_bytes is not None and peak.nbytes > plan.goal_bytes:
             return float("inf")
         computed = backward_needs(problem.node_info, plan.saved).computed

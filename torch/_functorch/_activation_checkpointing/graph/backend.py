@@ -3,7 +3,7 @@
 import copy
 import math
 import operator
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -193,6 +193,8 @@ class BackendModel:
     # whether that may be one that forward saved.
     reuses_operands: bool = False
     reuses_saved: bool = False
+    # Whether a nested compile region frees an operand as soon as it is done with it.
+    regions_free_operands: bool = False
     # Whether the partitioner would save a value in 8 bits, and with a scale.
     quantizes: Callable[[fx.Node], bool] | None = None
     quantizes_with_scale: bool = True
@@ -274,6 +276,14 @@ class BackendModel:
         ``node`` and the nodes inlined into it, which load ``num_loads`` tensors.
         """
         return False
+
+    def is_kept_by_row(self, node: fx.Node, readers: Collection[fx.Node]) -> bool:
+        """Whether the kernel of ``readers`` holds just one row of ``node`` at a time."""
+        return False
+
+    def delayed(self, joint_graph: fx.Graph) -> Iterable[tuple[fx.Node, fx.Node]]:
+        """Ops that run only with a later one, and that one, unless the order is kept."""
+        return ()
 
     def keep_order(self, joint_graph: fx.Graph) -> None:
         """Ask that the graphs cut from ``joint_graph`` run their ops in order."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from typing import TYPE_CHECKING
+from typing import Any, TYPE_CHECKING
 
 import torch
 import torch.utils._pytree as pytree
@@ -36,13 +36,14 @@ from torch._functorch._activation_checkpointing.graph.values import (
     LOOP,
     passed_through,
     storage_bytes,
+    storage_root,
 )
 from torch.fx.experimental.proxy_tensor import is_sym_node
 from torch.utils._ordered_set import OrderedSet
 
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable, Iterator
+    from collections.abc import Callable, Collection, Iterable, Iterator
 
     from torch import fx
     from torch._functorch._activation_checkpointing.graph.backend import BackendModel
@@ -67,6 +68,22 @@ def _unread_bytes(node: fx.Node) -> int:
     return sum(map(tensor_bytes, unread))
 
 
+def _run_order(
+    graph: fx.Graph, node_info: NodeInfo, backend: BackendModel, keeps_order: bool
+) -> Iterator[fx.Node]:
+    before = {
+        later: node
+        for node, later in (() if keeps_order else backend.delayed(graph))
+        if node_info.is_required_fw(node) == node_info.is_required_fw(later)
+    }
+    delayed = OrderedSet(before.values())
+    for node in graph.nodes:
+        if node in before:
+            yield before[node]
+        if node not in delayed:
+            yield node
+
+
 class BufferGraph:
     """
     The ops of a joint graph in order, and the buffers that they read and write.
@@ -85,12 +102,13 @@ class BufferGraph:
         node_info: NodeInfo,
         backend: BackendModel,
         outputs_dropped: bool = False,
+        keeps_order: bool = True,
     ) -> None:
         # If so, forward's outputs live until it returns, not until backward does.
         self.outputs_dropped = outputs_dropped
         self._backend = backend
         self.reuses_saved = backend.reuses_saved
-        self._body_bytes: dict[fx.GraphModule, int] = {}
+        self._body_bytes: dict[tuple[fx.GraphModule, tuple[int, ...]], int] = {}
         self.ops: list[Op] = []
         self.buffers: list[Buffer] = []
         self._buffer_of: dict[fx.Node, int] = {}
@@ -99,7 +117,7 @@ class BufferGraph:
         unrecomputable = find_unrecomputable(node_info)
         mutated = find_mutated_inputs(joint_graph, node_info)
         backward_started = False
-        for node in joint_graph.nodes:
+        for node in _run_order(joint_graph, node_info, backend, keeps_order):
             if node.op == "output":
                 self._hold_outputs(node, node_info)
                 break
@@ -137,6 +155,10 @@ class BufferGraph:
 
     def forward_frees(self) -> list[int]:
         """When forward is done with each buffer: 2i as op i starts, 2i + 1 as it ends."""
+        return self._forward_times()[0]
+
+    def _forward_times(self) -> tuple[list[int], list[int]]:
+        """``forward_frees``, and when each op lets go of what it reads."""
         frees, release = [0] * len(self.buffers), [0] * len(self.ops)
         for index, op in reversed(list(enumerate(self.ops))):
             if not op.in_forward:
@@ -150,15 +172,26 @@ class BufferGraph:
                     release[index] = max(release[index], frees[written])
                 elif buffer.overwriter_in_forward is not None:
                     frees[written] = 2 * buffer.overwriter_in_forward
-        return frees
+        return frees, release
 
-    def forward_peak_bytes(self) -> int:
-        """The peak of a graph that has no backward, its results included."""
+    def forward_peak_bytes(self, freed_inputs: Collection[fx.Node] = ()) -> int:
+        """
+        The peak of a graph that has no backward, its results included. It counts from
+        the level before, which falls as the graph is done with ``freed_inputs``.
+        """
+        frees, release = self._forward_times()
         change = [0] * (2 * len(self.ops) + 1)
+        done: dict[fx.Node, int] = {}
+        for op, time in zip(self.ops if freed_inputs else (), release):
+            for root in map(storage_root, op.node.all_input_nodes):
+                if root in freed_inputs:
+                    done[root] = max(done.get(root, 0), time)
+        for root, time in done.items():
+            change[time] -= storage_bytes(root)
         for index, op in enumerate(self.ops):
             change[2 * index] += op.workspace_bytes * op.in_forward
             change[2 * index + 1] -= op.workspace_bytes * op.in_forward
-        for buffer, freed in zip(self.buffers, self.forward_frees()):
+        for buffer, freed in zip(self.buffers, frees):
             if freed and not self.ops[buffer.writer].inlined_in_forward:
                 change[2 * buffer.writer] += buffer.nbytes
                 change[-1 if buffer.held_from_forward else freed] -= buffer.nbytes
@@ -168,16 +201,35 @@ class BufferGraph:
         own = self._backend.workspace_bytes(node) + _unread_bytes(node)
         if LOOP in node.meta or not (bodies := bodies_of(node)):
             return own
+        freed = tuple(self._freed_operands(node))
         for body in bodies:
-            if body not in self._body_bytes:
-                self._body_bytes[body] = peak_of_body(body.graph, self._backend)
-        running = max(self._body_bytes[body] for body in bodies)
+            if (body, freed) not in self._body_bytes:
+                nbytes = peak_of_body(body.graph, self._backend, freed)
+                self._body_bytes[body, freed] = nbytes
+        running = max(self._body_bytes[body, freed] for body in bodies)
         ops = torch.ops.higher_order
         if node.target not in (ops.invoke_subgraph, ops.cond):
             return own + running
         # The body runs once, and its results are the op's.
         made = (user for user in node.users if not passed_through(user))
         return own + max(running - sum(map(storage_bytes, made)), 0)
+
+    def _freed_operands(self, node: fx.Node) -> Iterator[int]:
+        """The places of the operands that a region of backward is the last to read."""
+        if not self._backend.regions_free_operands:
+            return
+        is_region = node.target is torch.ops.higher_order.invoke_subgraph
+        if not (is_region and self.ops[own := self.op_of[node]].in_backward):
+            return
+        operands: Any = node.args[2:]
+        found = [self._buffer_of.get(operand) for operand in operands]
+        for place, index in enumerate(found):
+            if index is None or found.count(index) > 1:
+                continue
+            buffer = self.buffers[index]
+            is_held = buffer.held_from_forward or buffer.held_from_backward
+            if buffer.nbytes and not is_held and buffer.readers[-1] == own:
+                yield place
 
     def _is_quantized(self, node: fx.Node) -> bool:
         quantizes = self._backend.quantizes
@@ -329,10 +381,14 @@ class BufferGraph:
                 buffer.saved_copy = SavedCopy(buffer.nbytes)
 
 
-def peak_of_body(graph: fx.Graph, backend: BackendModel) -> int:
-    """The most that one run of a higher-order op's body has allocated at once."""
+def peak_of_body(
+    graph: fx.Graph, backend: BackendModel, freed: Iterable[int] = ()
+) -> int:
+    """
+    The most that one run of a higher-order op's body adds to the live bytes, if it
+    frees the operands at the places ``freed``.
+    """
     inputs, results = graph.find_nodes(op="placeholder"), graph.output_node()
     phases = Phases(graph, inputs, results.all_input_nodes)
-    return BufferGraph(
-        graph, phases, backend.using(quantizes=None)
-    ).forward_peak_bytes()
+    body = BufferGraph(graph, phases, backend.using(quantizes=None))
+    return body.forward_peak_bytes(OrderedSet(inputs[place] for place in freed))

@@ -1,5 +1,5 @@
 """
-Finds the buffers that a compiler's kernels overwrite with their results.
+Finds the buffers that a compiler's kernels overwrite with their results, or leave out.
 
 An elementwise kernel may write each element where it has just read one, if nothing
 reads that buffer afterwards. Whether anything does depends on the plan, so this names
@@ -104,6 +104,45 @@ class _Phase:
         beside = [i for i in others if self.run_of[i] == self.run_of[index]]
         return not beside or closure([index], back).issuperset(beside)
 
+    def _readers(self, index: int) -> list[int]:
+        found = self.buffers[self.ops[index].writes[0]].readers
+        return [i for i in found if self.ops[i].in_forward or not self.forward]
+
+    def _is_kept_by_row(self, index: int) -> bool:
+        readers = self._readers(index)
+        return all(
+            self.run_of[i] == self.run_of[index] for i in readers
+        ) and self.backend.is_kept_by_row(
+            self.ops[index].node, [self.ops[i].node for i in readers]
+        )
+
+    def leave_out_locals(self) -> None:
+        """A result needs no buffer if one elementwise loop holds all of its readers."""
+        ops = self.ops
+        loop_of = list(
+            accumulate(
+                int(not (_maps_elements(o.node) or is_view(o.node))) for o in ops
+            )
+        )
+
+        def onward(i: int) -> list[int]:
+            return self._readers(i) if self.inlined[i] else []
+
+        for index, op in reversed(list(enumerate(ops))):
+            if self.inlined[index] or not (op.writes and _maps_elements(op.node)):
+                continue
+            result = self.buffers[op.writes[0]]
+            if result.held_from_forward if self.forward else result.held_from_backward:
+                continue
+            readers = closure(self._readers(index), onward)
+            self.inlined[index] = bool(readers) and all(
+                loop_of[i] == loop_of[index]
+                and ops[i].in_forward == op.in_forward
+                and _maps_elements(ops[i].node)
+                and _lines_up(op.node, ops[i].node)
+                for i in readers
+            )
+
     def overwritten(self, index: int) -> list[int]:
         op = self.ops[index]
 
@@ -121,6 +160,9 @@ class _Phase:
             return []
         for written in op.writes[:1]:
             result = self.buffers[written]
+            if self.forward and self._is_kept_by_row(index):
+                # Its last reader makes a new buffer, for which this one stands.
+                continue
             for i in self._aligned_loads(op.node):
                 dtype = self.buffers[i].node.meta["val"].dtype
                 if dtype == result.node.meta["val"].dtype and is_free(i):
@@ -134,11 +176,15 @@ def find_overwritten(
     buffer_of: Callable[[fx.Node], int | None],
     backend: BackendModel,
 ) -> None:
-    """Fill in which op may overwrite each buffer."""
+    """Fill in which ops need no buffer after all, and which may overwrite each one."""
     forward, backward = (
         _Phase(ops, buffers, buffer_of, backend, phase) for phase in (True, False)
     )
+    forward.leave_out_locals()
+    backward.leave_out_locals()
     for index, op in enumerate(ops):
+        op.inlined_in_forward = forward.inlined[index]
+        op.inlined_in_backward = backward.inlined[index]
         for buffer in forward.overwritten(index):
             buffers[buffer].overwriter_in_forward = index
         op.overwrites = backward.overwritten(index)
