@@ -53,6 +53,22 @@ LOSSES = {
 }
 
 
+def preference(logits, labels):
+    chosen, rejected = LOSSES["log_probs"](logits, labels).chunk(2)
+    return -F.logsigmoid((chosen - rejected) / 64)
+
+
+# The gradient of a row depends on other rows.
+POOLED = {
+    "perplexity": lambda z, y: cross_entropy(z, y).exp(),
+    "flooding": lambda z, y: (cross_entropy(z, y) - 2).abs() + z.square().mean(),
+    "preference": lambda z, y: preference(z, y).mean(),
+    "by_sequence": lambda z, y: (LOSSES["log_probs"](z, y) / 512).exp().mean(),
+    "variance": lambda z, y: LOSSES["none"](z, y).var(),
+    "balance": lambda z, y: z.softmax(-1).mean((0, 1)).square().sum(),
+}
+
+
 class Distilled(LanguageModel):
     def __init__(self, loss):
         super().__init__(loss)
@@ -161,6 +177,15 @@ class TestTiledLosses(TilesTestCase):
 
         model = LanguageModel(loss)
         self.assertTiled(model, batch(sequences, 700), share=0.1, dynamic=dynamic)
+
+    @parametrize("loss", POOLED)
+    def test_loss_that_pools_rows_before_it_bends(self, loss):
+        self.assertTiled(LanguageModel(POOLED[loss]), batch(4, 256), share=0.15)
+
+    def test_head_is_not_recomputed_for_a_function_of_the_mean_loss(self):
+        (plan,) = train(LanguageModel(POOLED["perplexity"]), batch(4, 128), 0.1).plans
+        self.assertTrue(plan.tiles)
+        self.assertLess(plan.summary.recomputed_flops, plan.summary.forward_flops / 2)
 
     def test_rows_as_many_as_the_width_and_the_vocabulary(self):
         self.assertTiled(LanguageModel(), batch(WIDTH, VOCABULARY // WIDTH))

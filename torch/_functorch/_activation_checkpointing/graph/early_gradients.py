@@ -3,15 +3,19 @@ Takes a head's gradients in forward, while each tile of its logits still exists.
 
 Backward is linear in the gradient of a scalar loss. So its first ops can run on a
 gradient of 1, and their narrow results be scaled later. The head is then tiled without
-being recomputed. Not in float16, where a loss scale keeps those ops from underflow.
+being recomputed. Not in float16, where a loss scale keeps those ops from underflow, nor
+where a row's gradient depends on other rows, as in DPO: the logits would wait whole.
 """
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING
 
 import torch
+from torch._functorch._activation_checkpointing.compat import size_hint
 from torch._functorch._activation_checkpointing.graph.flops import is_costly
+from torch._functorch._activation_checkpointing.graph.phases import closure
 from torch._functorch._activation_checkpointing.graph.program import mutates
 from torch._functorch._activation_checkpointing.graph.rewrites import add_op
 from torch._functorch._activation_checkpointing.graph.values import (
@@ -23,6 +27,7 @@ from torch._functorch._activation_checkpointing.graph.values import (
     storage_root,
 )
 from torch._functorch._activation_checkpointing.graph.zeros import is_linear
+from torch.fx.experimental.proxy_tensor import is_sym_node
 from torch.utils._ordered_set import OrderedSet
 
 
@@ -50,6 +55,49 @@ def _up_to_costly_ops(tangent: fx.Node, phases: Phases) -> OrderedSet[fx.Node]:
     return found - OrderedSet([tangent])
 
 
+def _waits_for_other_rows(ops: OrderedSet[fx.Node], phases: Phases) -> bool:
+    """Whether ``ops`` read something in which several rows of the logits are pooled."""
+
+    def sources(node: fx.Node) -> list[fx.Node]:
+        is_end = is_sym_node(node) or (is_costly(node) and node not in ops)
+        found = [] if is_end else node.all_input_nodes
+        return [x for x in found if x not in phases.tangents_closure]
+
+    def sizes(node: fx.Node) -> list[int]:
+        return [size_hint(size) for size in node.meta["val"].shape]
+
+    read = closure(ops, sources) - ops
+    costly = [node for node in read if is_costly(node) and is_tensor(node)]
+    widest = max(map(storage_bytes, costly), default=0)
+    for head in costly:
+        if storage_bytes(head) < widest:
+            continue
+        rows, columns = sizes(head)[0], sizes(head)[-1]
+        made = closure([head], lambda node: (x for x in node.users if x in read))
+        for shape in map(sizes, filter(is_tensor, made)):
+            per_row = columns if columns in shape and columns != rows else 1
+            if 2 * math.prod(shape) <= rows * per_row:
+                return True
+    return False
+
+
+def _find_start(
+    tangent: fx.Node, phases: Phases
+) -> tuple[fx.Node, OrderedSet[fx.Node]]:
+    """
+    The scalar gradient to take as 1, and the ops that follow. For a function of the
+    mean loss, that is the gradient of the mean.
+    """
+    first = _up_to_costly_ops(tangent, phases)
+    if not _waits_for_other_rows(first, phases):
+        return tangent, first
+    for start in (op for op in first if not op.meta["val"].dim()):
+        ops = _up_to_costly_ops(start, phases)
+        if any(map(is_costly, ops)) and not _waits_for_other_rows(ops, phases):
+            return start, ops
+    return tangent, OrderedSet()
+
+
 def take_gradients_early(graph: fx.Graph, phases: Phases) -> OrderedSet[fx.Node]:
     """Return the ops that forward is now to run, which are marked ``EARLY``."""
     tangents = [
@@ -63,8 +111,8 @@ def take_gradients_early(graph: fx.Graph, phases: Phases) -> OrderedSet[fx.Node]
         or tangents[0].meta["val"].dim()
     ):
         return OrderedSet()
-    tangent, val = tangents[0], tangents[0].meta["val"]
-    ops = _up_to_costly_ops(tangent, phases)
+    tangent, ops = _find_start(tangents[0], phases)
+    val = tangent.meta["val"]
     results = [op for op in ops if any(user not in ops for user in op.users)]
     read = (storage_root(x) for op in ops for x in op.all_input_nodes)
     if (
