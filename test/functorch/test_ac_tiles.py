@@ -85,6 +85,23 @@ def kl_divergence(student, teacher):
     return F.kl_div(student.log_softmax(-1), teacher.softmax(-1), reduction="batchmean")
 
 
+class Mixes(nn.Module):
+    def forward(self, x):
+        return x.cumsum(0).cumsum(1) / x[..., 0].numel()
+
+
+class TwoHeads(LanguageModel):
+    def __init__(self, ahead):
+        super().__init__()
+        self.ahead, self.second = ahead, nn.Linear(WIDTH, VOCABULARY)
+
+    def forward(self, ids, labels):
+        hidden = self.body(self.table(ids))
+        later = self.second(hidden[:, : ids.shape[1] - self.ahead])
+        loss = cross_entropy(self.head(hidden), labels)
+        return loss + cross_entropy(later, labels[:, self.ahead :])
+
+
 class Adapted(nn.Module):
     def __init__(self, base):
         super().__init__()
@@ -164,6 +181,11 @@ class TilesTestCase(TestCase):
 
 @instantiate_parametrized_tests
 class TestTiledLosses(TilesTestCase):
+    def assertNoWholeLogits(self, model):
+        ids, labels = batch(4, 256)
+        peak_bytes = self.assertTiled(model, [ids, labels], share=0.2).peak_bytes
+        self.assertLess(peak_bytes, 4 * ids.numel() * VOCABULARY / 2)
+
     @parametrize("loss", LOSSES)
     def test_loss_is_eagers(self, loss):
         # Neither count of rows divides, and some tiles hold only ignored labels.
@@ -180,7 +202,7 @@ class TestTiledLosses(TilesTestCase):
 
     @parametrize("loss", POOLED)
     def test_loss_that_pools_rows_before_it_bends(self, loss):
-        self.assertTiled(LanguageModel(POOLED[loss]), batch(4, 256), share=0.15)
+        self.assertNoWholeLogits(LanguageModel(POOLED[loss]))
 
     def test_head_is_not_recomputed_for_a_function_of_the_mean_loss(self):
         (plan,) = train(LanguageModel(POOLED["perplexity"]), batch(4, 128), 0.1).plans
@@ -198,6 +220,25 @@ class TestTiledLosses(TilesTestCase):
     @parametrize("loss", [kl_divergence, F.mse_loss], name_fn=lambda f: f.__name__)
     def test_distillation(self, loss):
         self.assertTiled(Distilled(loss), batch(4, 128))
+
+    def test_students_logits_do_not_live_through_the_teacher(self):
+        # That backward is not linear, so nothing ties the head to its gradients.
+        model = Distilled(lambda z, soft: kl_divergence(ClipsGradient.apply(z), soft))
+        model.teacher.body.insert(1, Mixes())
+        self.assertNoWholeLogits(model)
+
+    def test_logits_that_the_gradient_reads_through_other_ops(self):
+        def loss(student, teacher):
+            targets = teacher.softmax(-1).flatten(0, 1)
+            return F.cross_entropy(student.flatten(0, 1), targets)
+
+        model = Distilled(loss)
+        model.teacher.body = nn.Identity()
+        self.assertNoWholeLogits(model)
+
+    @parametrize("ahead", [0, 32])
+    def test_two_heads(self, ahead):
+        self.assertNoWholeLogits(TwoHeads(ahead))
 
     def test_maximum_of_all_is_found_again_in_backward(self):
         model = LanguageModel(lambda z, y: cross_entropy(z / z.max(), y))

@@ -60,7 +60,7 @@ def _waits_for_other_rows(ops: OrderedSet[fx.Node], phases: Phases) -> bool:
 
     def sources(node: fx.Node) -> list[fx.Node]:
         is_end = is_sym_node(node) or (is_costly(node) and node not in ops)
-        found = [] if is_end else node.all_input_nodes
+        found = () if is_end else node.all_input_nodes
         return [x for x in found if x not in phases.tangents_closure]
 
     def sizes(node: fx.Node) -> list[int]:

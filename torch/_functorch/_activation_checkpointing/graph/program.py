@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch._functorch._activation_checkpointing.graph.axis_rules import splits_of
 from torch._functorch._activation_checkpointing.graph.flops import is_costly
+from torch._functorch._activation_checkpointing.graph.phases import closure
 from torch._functorch._activation_checkpointing.graph.recompute_rules import is_pure
 from torch._functorch._activation_checkpointing.graph.sizes import (
     bind_symbols,
@@ -24,6 +25,7 @@ from torch._functorch._activation_checkpointing.graph.sizes import (
 )
 from torch._functorch._activation_checkpointing.graph.values import (
     DECIDES,
+    EARLY,
     is_tensor,
     is_view,
     storage_bytes,
@@ -33,7 +35,7 @@ from torch.utils._ordered_set import OrderedSet
 
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Container, Iterable
+    from collections.abc import Callable, Container, Iterable, Iterator
 
     from torch import fx
     from torch._functorch._activation_checkpointing.graph.values import NodeInfo
@@ -142,8 +144,7 @@ class Program:
     def _forward_order(self) -> list[fx.Node]:
         """
         Depth first, so that one tower ends before the next starts. A result that is
-        wider than what it is made from waits for its reader: a student's logits then do
-        not live through the teacher's forward. Ambient steps are left out.
+        wider than what it is made from waits for its reader. Ambient steps are left out.
         """
         steps = [step for step in self.results if self.node_info.is_required_fw(step)]
         # None waits past a write to an input.
@@ -158,7 +159,9 @@ class Program:
                 if self.written_bytes(step) > 2 * sum(map(self.nbytes, held)):
                     self._waiting[step] = held
         self._find_ambient(readers)
-        steps[: len(early)] = self._depth_first(early, readers)
+        order = self._depth_first(early, (s for s in early if s not in readers))
+        order = self._depth_first(early, self._heads_last(order))
+        steps[: len(early)] = self._depth_first(early, self._head_by_head(order))
         self._rank = {s: i for i, s in enumerate(OrderedSet([*steps, *self.results]))}
         order = self.on_demand(
             (step for step in steps if step not in self._waiting),
@@ -167,7 +170,7 @@ class Program:
         return [step for step in order if step not in self.ambient]
 
     def _depth_first(
-        self, steps: list[fx.Node], read: Container[fx.Node]
+        self, steps: list[fx.Node], roots: Iterable[fx.Node]
     ) -> list[fx.Node]:
         before = {step: self.producers(step) for step in steps}
         for earlier, later in itertools.pairwise(
@@ -175,13 +178,47 @@ class Program:
         ):
             before[later].append(earlier)
         order: OrderedSet[fx.Node] = OrderedSet()
-        stack = [step for step in reversed(steps) if step not in read]
+        stack = list(roots)[::-1]
         while stack:
             if pending := [step for step in before[stack[-1]] if step not in order]:
                 stack += sorted(pending, reverse=True)
             else:
                 order.add(stack.pop())
         return list(order)
+
+    def _heads_last(self, steps: list[fx.Node]) -> list[fx.Node]:
+        """Roots by which a student's logits do not live through the teacher's forward."""
+        costly = [step for step in steps if is_costly(step) and EARLY not in step.meta]
+        inner = closure((m for s in costly for m in self.producers(s)), self.producers)
+        tail = OrderedSet(
+            step
+            for step in costly
+            if step not in inner
+            and self.written_bytes(step)
+            > 2 * sum(map(self.nbytes, self.held_by(step, ())))
+        )
+        end = 0
+        for index, step in enumerate(steps):
+            if not tail.isdisjoint(self.producers(step)):
+                tail.add(step)
+            elif is_costly(step) and step in inner:
+                end = index + 1
+        return [*(step for step in steps[:end] if step not in tail), *steps]
+
+    def _head_by_head(self, steps: list[fx.Node]) -> Iterator[fx.Node]:
+        """``steps``, and each head's early gradients also ahead of the next costly step."""
+        head_of: dict[fx.Node, int] = {}
+        gradients: dict[int, list[fx.Node]] = {}
+        costly = [step for step in steps if is_costly(step) and EARLY not in step.meta]
+        number = {step: n for n, step in enumerate(costly, 1)}
+        for step in steps:
+            makers = (head_of[maker] for maker in self.producers(step))
+            head_of[step] = head = number.get(step) or max(makers, default=0)
+            if head and EARLY in step.meta and (step.meta[EARLY] or is_costly(step)):
+                gradients.setdefault(head, []).append(step)
+        for step in steps:
+            yield from gradients.get(number.get(step, 0) - 1, ())
+            yield step
 
     def held_by(self, step: fx.Node, unrun: Container[fx.Node]) -> OrderedSet[fx.Node]:
         """The results that must exist for ``step``, if the ``unrun`` waiting steps do not."""

@@ -16,6 +16,7 @@ from typing import Any, TYPE_CHECKING
 import torch
 from torch import fx
 from torch._functorch._activation_checkpointing.graph.flops import is_costly
+from torch._functorch._activation_checkpointing.graph.phases import closure
 from torch._functorch._activation_checkpointing.graph.program import mutates
 from torch._functorch._activation_checkpointing.graph.sizes import as_size, shape_of
 from torch._functorch._activation_checkpointing.graph.values import (
@@ -39,6 +40,9 @@ if TYPE_CHECKING:
 _STATISTIC = 256
 # A result that passes this many costly steps counts for half its width.
 _FAR = 4
+# A place this many times as wide as those on both sides, as between a teacher's head
+# and its student's, is no valley.
+_SPIKE = 8
 
 
 @dataclass(eq=False)
@@ -109,6 +113,12 @@ def _valleys(
         if not dents:
             break
         places = [place for place in places if place not in dents]
+    spikes = OrderedSet(
+        place
+        for left, place, right in zip(places, places[1:], places[2:])
+        if width[place] > _SPIKE * max(width[left], width[right])
+    )
+    places = [place for place in places if place not in spikes]
     # Nothing moves past a write.
     writes = [index for index, step in enumerate(steps) if mutates(step)]
     return sorted(OrderedSet([*places, *writes, *(index - 1 for index in writes)]))
@@ -157,8 +167,15 @@ class Blocks:
         # A head and its early gradients are one block: that is what they are for.
         early = [step for step in steps if EARLY in step.meta]
         kept_bytes = sum(program.nbytes(step) for step in early if step.meta[EARLY])
-        read = (v for step in early for v in program.held_by(step, program.ambient))
-        wide = {v: 1 for v in read if v in spans and program.nbytes(v) > kept_bytes}
+
+        def wide_sources(value: fx.Node) -> list[fx.Node]:
+            step = program.step_of[value]
+            is_head = is_costly(step) and EARLY not in step.meta
+            read = () if is_head else program.held_by(step, program.ambient)
+            return [v for v in read if v in spans and program.nbytes(v) > kept_bytes]
+
+        read = (v for step in early for v in wide_sources(step))
+        wide = dict.fromkeys(closure(read, wide_sources), 1)
         allowed = [not count for count in _totals(spans, wide, len(steps))]
         places = _valleys(program, steps, spans, allowed)
 
