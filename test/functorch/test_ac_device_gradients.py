@@ -11,7 +11,7 @@ from torch.testing._internal.common_device_type import (
     dtypes,
     instantiate_device_type_tests,
 )
-from torch.testing._internal.common_utils import parametrize, run_tests
+from torch.testing._internal.common_utils import parametrize, run_tests, slowTest
 
 
 def attend(x, dropout_p):
@@ -47,6 +47,7 @@ class TestGradients(BudgetTestCase):
         self.check(model, torch.randn(256, 16, device=device, dtype=dtype), "aot_eager")
 
     # In half precision Inductor rounds only what it stores, which a plan changes.
+    @slowTest
     def test_inductor_gives_the_gradients_of_budget_one(self, device):
         norm, drop = nn.BatchNorm2d(8), nn.Dropout(0.3)
         model = nn.Sequential(

@@ -54,7 +54,8 @@ class TestTiles(TestCase):
         self.assertLess(relative_error(actual.gradients, expected.gradients), tolerance)
         self.assertLess(actual.peak_bytes, share * expected.peak_bytes)
 
-    @parametrize("dynamic", [False, subtest(True, decorators=[slowTest])])
+    @slowTest
+    @parametrize("dynamic", [False, True])
     def test_loss_under_inductor_is_eagers(self, device, dynamic):
         model, inputs = workload(device, cross_entropy if dynamic else everything)
         actual = train(model, inputs, 0.0, "inductor", dynamic=dynamic)

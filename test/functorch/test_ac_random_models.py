@@ -15,8 +15,6 @@ from torch.testing._internal.common_utils import (
     parametrize,
     run_tests,
     slowTest,
-    slowTestIf,
-    subtest,
 )
 
 
@@ -86,13 +84,8 @@ class TestRandomModels(BudgetTestCase):
         check()
         self.assertGreater(sum(tiled), len(tiled) / 2)
 
-    @parametrize(
-        "solver",
-        [
-            subtest(name, decorators=[slowTestIf(name in ("dp", "greedy", "ilp"))])
-            for name in SOLVERS
-        ],
-    )
+    @slowTest
+    @parametrize("solver", SOLVERS)
     def test_any_budget_gives_the_same_step_within_its_bytes(self, solver):
         if solver == "ilp" and importlib.util.find_spec("scipy") is None:
             raise unittest.SkipTest("the ilp solver needs scipy")
