@@ -128,6 +128,9 @@ class Problem:
             graph, phases, self.backend, self.outputs_dropped, keeps_order
         )
 
+    def buffers_under(self, plan: Plan) -> BufferGraph:
+        return self.buffers_saving(plan.saved, plan.keeps_order)
+
     @functools.cached_property
     def default_buffers(self) -> BufferGraph:
         return self.buffers_saving(self.default_saved)

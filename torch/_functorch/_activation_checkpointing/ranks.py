@@ -137,8 +137,7 @@ class Ranks:
 
     @staticmethod
     def _price(problem: Problem, plan: Plan) -> float:
-        buffers = problem.buffers_saving(plan.saved, plan.keeps_order)
-        peak = predict_peak(buffers, plan.saved)
+        peak = predict_peak(problem.buffers_under(plan), plan.saved)
         if plan.goal_bytes is not None and peak.nbytes > plan.goal_bytes:
             return float("inf")
         computed = backward_needs(problem.node_info, plan.saved).computed

@@ -82,7 +82,7 @@ def _alive_at_peak(model: LivenessModel) -> tuple[tuple[int, str], ...]:
 
 def summarize(problem: Problem, target: Target, plan: Plan) -> PlanSummary:
     solver = target.solver
-    graph = problem.buffers_saving(plan.saved, plan.keeps_order)
+    graph = problem.buffers_under(plan)
     model = LivenessModel(graph, [0] * len(graph.ops), graph.buffers_of(plan.saved))
     peak = model.peak()
     info = problem.node_info
@@ -115,11 +115,11 @@ def summarize(problem: Problem, target: Target, plan: Plan) -> PlanSummary:
 
 
 def _saves_bytes_in_vain(problem: Problem, plan: Plan) -> bool:
-    saved, default = plan.saved, problem.default_saved
+    default = problem.default_saved
     return (
         not is_body(problem.joint_graph)
-        and problem.saved_bytes(saved) < problem.saved_bytes(default)
-        and predict_peak(problem.buffers_saving(saved, plan.keeps_order), saved).nbytes
+        and problem.saved_bytes(plan.saved) < problem.saved_bytes(default)
+        and predict_peak(problem.buffers_under(plan), plan.saved).nbytes
         >= predict_peak(problem.default_buffers, default).nbytes
     )
 

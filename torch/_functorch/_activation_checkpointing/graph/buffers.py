@@ -227,8 +227,7 @@ class BufferGraph:
             if index is None or found.count(index) > 1:
                 continue
             buffer = self.buffers[index]
-            is_held = buffer.held_from_forward or buffer.held_from_backward
-            if buffer.nbytes and not is_held and buffer.readers[-1] == own:
+            if buffer.nbytes and not buffer.is_held and buffer.readers[-1] == own:
                 yield place
 
     def _is_quantized(self, node: fx.Node) -> bool:

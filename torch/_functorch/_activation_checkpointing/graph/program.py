@@ -54,6 +54,11 @@ def mutates(node: fx.Node) -> bool:
     return schema is not None and schema.is_mutable
 
 
+def is_traced_costly(step: fx.Node) -> bool:
+    """Whether a step of forward is a costly one of the model, not an early gradient."""
+    return is_costly(step) and EARLY not in step.meta
+
+
 class Program:
     def __init__(self, graph: fx.Graph, node_info: NodeInfo) -> None:
         self.graph, self.node_info = graph, node_info
@@ -188,7 +193,7 @@ class Program:
 
     def _heads_last(self, steps: list[fx.Node]) -> list[fx.Node]:
         """Roots by which a student's logits do not live through the teacher's forward."""
-        costly = [step for step in steps if is_costly(step) and EARLY not in step.meta]
+        costly = list(filter(is_traced_costly, steps))
         inner = closure((m for s in costly for m in self.producers(s)), self.producers)
         tail = OrderedSet(
             step
@@ -209,7 +214,7 @@ class Program:
         """``steps``, and each head's early gradients also ahead of the next costly step."""
         head_of: dict[fx.Node, int] = {}
         gradients: dict[int, list[fx.Node]] = {}
-        costly = [step for step in steps if is_costly(step) and EARLY not in step.meta]
+        costly = list(filter(is_traced_costly, steps))
         number = {step: n for n, step in enumerate(costly, 1)}
         for step in steps:
             makers = (head_of[maker] for maker in self.producers(step))

@@ -54,3 +54,7 @@ class Buffer:
     overwriter_in_forward: int | None = None
     overwriters_in_backward: list[int] = field(default_factory=list)
     lane: int = 0
+
+    @property
+    def is_held(self) -> bool:
+        return self.held_from_forward or self.held_from_backward

@@ -147,8 +147,7 @@ class _Phase:
         op = self.ops[index]
 
         def is_free(buffer: int) -> bool:
-            found = self.buffers[buffer]
-            is_held = found.held_from_backward or found.held_from_forward
+            is_held = self.buffers[buffer].is_held
             return not is_held and self._is_last_reader(index, buffer)
 
         if self.inlined[index] or not (op.in_forward or not self.forward):

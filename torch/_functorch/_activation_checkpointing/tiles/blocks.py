@@ -17,7 +17,10 @@ import torch
 from torch import fx
 from torch._functorch._activation_checkpointing.graph.flops import is_costly
 from torch._functorch._activation_checkpointing.graph.phases import closure
-from torch._functorch._activation_checkpointing.graph.program import mutates
+from torch._functorch._activation_checkpointing.graph.program import (
+    is_traced_costly,
+    mutates,
+)
 from torch._functorch._activation_checkpointing.graph.sizes import as_size, shape_of
 from torch._functorch._activation_checkpointing.graph.values import (
     DECIDES,
@@ -170,7 +173,7 @@ class Blocks:
 
         def wide_sources(value: fx.Node) -> list[fx.Node]:
             step = program.step_of[value]
-            is_head = is_costly(step) and EARLY not in step.meta
+            is_head = is_traced_costly(step)
             read = () if is_head else program.held_by(step, program.ambient)
             return [v for v in read if v in spans and program.nbytes(v) > kept_bytes]
 
