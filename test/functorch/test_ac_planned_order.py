@@ -3,6 +3,7 @@ import re
 from unittest import mock
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch._dynamo.utils import counters
 from torch._functorch._activation_checkpointing.plan import register_plan_observer
@@ -16,14 +17,14 @@ from torch.testing._internal.common_activation_budget import (
 from torch.testing._internal.common_utils import run_tests, slowTest
 
 
-def generated_code(fn, planned):
+def generated_code(fn, planned, shapes=((32, 32), (32, 32))):
     """What Inductor makes of ``fn``, with its ops in the order written."""
     torch._dynamo.reset()
     mark = InductorModel(channels_last=False).keep_order if planned else None
     with config.patch(
         post_grad_custom_pre_pass=mark, reorder_for_locality=False, fx_graph_cache=False
     ):
-        _, (code,) = run_and_get_code(torch.compile(fn), *torch.randn(2, 32, 32))
+        _, (code,) = run_and_get_code(torch.compile(fn), *map(torch.randn, shapes))
     return code
 
 
@@ -68,6 +69,19 @@ class TestPlannedOrder(BudgetTestCase):
 
         self.assertNotEqual(order(planned=False), sorted(order(planned=False)))
         self.assertEqual(order(planned=True), ["buf0", "buf1", "buf2", "buf3"])
+
+    def test_what_a_convolution_and_its_backward_read_is_stored_once(self):
+        def fn(x, w):
+            y = x.sin()
+            args = ([1, 1], [0, 0], [1, 1], False, [0, 0], 1, [False, True, False])
+            grad = F.conv2d(y, w).cos()
+            return torch.ops.aten.convolution_backward(grad, y, w, None, *args)[1]
+
+        def buffers(planned):
+            code = generated_code(fn, planned, [(2, 8, 16, 16), (8, 8, 3, 3)])
+            return code.count("empty_strided_cpu((2, 8, 16, 16)")
+
+        self.assertEqual((buffers(planned=False), buffers(planned=True)), (2, 1))
 
     def compile_and_count_hits(self, budget, solver, **options):
         model = nn.Sequential(nn.Linear(4, 256), nn.GELU(), nn.Linear(256, 4))

@@ -94,6 +94,18 @@ class Gated(nn.Module):
             return x + self.down(F.silu(self.gate(x)) * self.up(x))
 
 
+class Queue(nn.Linear):
+    def __init__(self):
+        super().__init__(64, 64)
+        self.queue = nn.Buffer(torch.randn(64, 64) / 8)
+
+    def forward(self, x):
+        keys = super().forward(x)
+        scores = keys @ self.queue.clone()
+        self.queue[:, :2] = keys.detach()[:2].T
+        return scores.tanh()
+
+
 @instantiate_parametrized_tests
 class TestPredictions(BudgetTestCase):
     def assertPredicted(self, model, x, budget=1.0, backend="aot_eager", **options):
@@ -147,6 +159,37 @@ class TestPredictions(BudgetTestCase):
     def test_a_flip_takes_no_bytes(self):
         model = Stack(lambda x: x.flip(-1).relu(), width=64, depth=2)
         self.assertPredicted(model, torch.randn(4096, 64), backend="inductor")
+
+    @slowTest
+    def test_a_buffer_that_is_also_read_elsewhere_is_not_overwritten(self):
+        model = Stack(lambda x: x - x[:1], width=64, depth=1)
+        self.assertPredicted(model, torch.randn(4096, 64), backend="inductor")
+
+    @slowTest
+    def test_an_op_that_inductor_leaves_to_aten_has_its_scratch(self):
+        model = Stack(nn.Dropout(0.3), width=64, depth=1)
+        with torch._inductor.config.patch(fallback_random=True):
+            self.assertPredicted(model, torch.randn(4096, 64), backend="inductor")
+
+    @slowTest
+    def test_a_write_to_a_buffer_does_not_keep_its_source(self):
+        model, x = nn.Sequential(Queue(), Queue(), Queue()), torch.randn(4096, 64)
+        self.assertPredicted(model, x, 0.0, "inductor", activation_memory_tiling=False)
+
+    @slowTest
+    def test_a_weight_that_is_cast_again_is_not_copied_to_channels_last(self):
+        class Autocast(nn.Sequential):
+            def forward(self, x):
+                with torch.autocast("cpu"):
+                    return super().forward(x)
+
+        first, second = (nn.Conv2d(128, 128, 3, padding=1) for _ in range(2))
+        model = Autocast(first, nn.ReLU(), second, nn.ReLU()).requires_grad_(False)
+        x = torch.randn(1, 128, 16, 16, requires_grad=True)
+        with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+            self.assertPredicted(
+                model, x, 0.0, "inductor", activation_memory_tiling=False
+            )
 
     @slowTest
     def test_the_default_plan_delays_a_tied_heads_gradient(self):

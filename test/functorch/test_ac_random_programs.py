@@ -6,6 +6,7 @@ AC_RANDOM_PROGRAMS=start:stop chooses the seeds for each backend, for a long run
 """
 
 import contextlib
+import itertools
 import os
 import random
 import re
@@ -46,9 +47,11 @@ class Run(NamedTuple):
 
 
 def run(program, backend, measure=False):
-    """Compile and run a step, and then one that is measured or has fewer rows."""
+    """Run a step, and then one that is measured or has fewer rows."""
     model, losses, gradients, peak = Model(program), [], [], 0
-    compiled = torch.compile(model, backend=backend, dynamic=program.dynamic)
+    compiled = torch.compile(
+        model, backend=backend or "eager", dynamic=program.dynamic, disable=not backend
+    )
 
     def step():
         loss = model.loss_of(*compiled(*inputs))
@@ -67,6 +70,15 @@ def run(program, backend, measure=False):
         leaves = inputs[0], *model.parameters()
         gradients += [leaf.grad for leaf in leaves if leaf.grad is not None]
     return Run(losses, gradients, list(model.buffers()), peak)
+
+
+def references(program, backend, measure=False):
+    """Budget 1's run. Eager's needs no compile, and is mostly that of "aot_eager"."""
+    if backend == "aot_eager":
+        yield run(program, None, measure)
+    with budget_config(1.0, "dp"):
+        expected = run(program, backend, measure)
+    yield expected
 
 
 def run_loop(program, backend, limit=None):
@@ -89,31 +101,35 @@ def run_loop(program, backend, limit=None):
 
 @instantiate_parametrized_tests
 class TestRandomPrograms(MemoryLimitTestCase):
-    def assertSameRun(self, program, backend, actual, expected):
-        if not all(gradient.isfinite().all() for gradient in expected.gradients):
-            self.skipTest("stock's plan gives NaN, as Inductor's can for a maximum")
+    def assertSameRun(self, program, actual, candidates):
         # Tiles sum in another order, and Inductor rounds only what it stores.
         tolerance = 1e-4 if program.precision == "float32" else 0.1
-        for name in ("losses", "gradients", "buffers"):
-            error = relative_error(getattr(actual, name), getattr(expected, name))
-            self.assertLess(error, tolerance, f"{name} differ by {error}: {program}")
+        for expected in candidates:
+            errors = {
+                name: relative_error(getattr(actual, name), getattr(expected, name))
+                for name in ("losses", "gradients", "buffers")
+            }
+            if all(error < tolerance for error in errors.values()):
+                return
+        if not all(gradient.isfinite().all() for gradient in expected.gradients):
+            self.skipTest("stock's plan gives NaN, as Inductor's can for a maximum")
+        self.fail(f"the errors against budget 1 are {errors}: {program}")
 
     def assertWithin(self, program, backend, peak, limit_bytes):
         message = f"the peak is {peak / limit_bytes:.3f} of the limit: {program}"
         self.assertLessEqual(peak, ROOM[backend] * limit_bytes, message)
 
     def check_budget(self, program, backend, rng):
-        with budget_config(1.0, "dp"):
-            expected = run(program, backend)
         budget, solver = rng.choice([0.0, 0.0, 0.1, 0.3, 0.6]), rng.choice(SOLVERS)
         with budget_config(budget, solver):
-            self.assertSameRun(program, backend, run(program, backend), expected)
+            actual = run(program, backend)
+        self.assertSameRun(program, actual, references(program, backend))
 
     def check_limit_of_a_graph(self, program, backend, rng):
         # It does not cover other graphs, or a gradient for what the loss is made from.
         program = replace(program, graph_break=False)
-        with budget_config(1.0, "dp"):
-            expected = run(program, backend, measure=True)
+        others = references(program, backend, measure=True)
+        expected = next(others)
 
         def run_within(nbytes):
             with budget_config(1.0, "peak_aware", activation_memory_peak_limit=nbytes):
@@ -126,7 +142,7 @@ class TestRandomPrograms(MemoryLimitTestCase):
             if not (lowest := re.search(r"lowest peak .* is (\d+) bytes", str(error))):
                 raise
             actual = run_within(limit_bytes := int(lowest[1]))
-        self.assertSameRun(program, backend, actual, expected)
+        self.assertSameRun(program, actual, itertools.chain([expected], others))
         self.assertWithin(program, backend, actual.peak, limit_bytes)
 
     def check_limit_of_a_step(self, program, backend, rng):
@@ -142,7 +158,7 @@ class TestRandomPrograms(MemoryLimitTestCase):
             actual = run_loop(program, backend, limit)
         # Under Inductor, stages draw other random numbers than a whole graph.
         if backend != "inductor" or not program.random_ops:
-            self.assertSameRun(program, backend, actual, expected)
+            self.assertSameRun(program, actual, [expected])
         if not any("cannot be met" in str(warning.message) for warning in caught):
             self.assertWithin(program, backend, actual.peak, limit_bytes)
 

@@ -328,6 +328,21 @@ class TestTiles(TilesTestCase):
 
         self.assertTiled(Overwrites(512, 2), [torch.randn(1024, 512)], share=0.2)
 
+    def test_backward_reads_a_dynamic_stride_of_a_recomputed_tensor(self):
+        class Overwrites(nn.Sequential):
+            def forward(self, x, labels):
+                hidden = self[0](x)
+                x = hidden.clone()
+                x[..., :4] = hidden[..., 4:8].sin()
+                logits = self[1](x.tanh())
+                return F.cross_entropy(logits.flatten(0, 1), labels.flatten())
+
+        model = Overwrites(nn.Linear(16, 16), nn.Linear(16, 96))
+        inputs = [torch.randn(5, 331, 16), torch.randint(96, (5, 331))]
+        actual, expected = train(model, inputs, 0.0, dynamic=True), train(model, inputs)
+        self.assertTrue(actual.tile_counts)
+        self.assertLess(relative_error(actual.gradients, expected.gradients), 1e-5)
+
     def test_checkpointed_layers(self):
         model = LanguageModel(
             lambda z, y: checkpoint(cross_entropy, z.tanh(), y, use_reentrant=False)

@@ -3,7 +3,7 @@ Inductor's side of planning activation memory: a model of what it allocates, for
 partitioner to predict with, and keeping to an order that the partitioner planned.
 
 A plan for the peak counts on ops running in graph order. Inductor would undo it in
-four ways, and refrains from them in a planned graph, and only there:
+six ways, and refrains from them in a planned graph, and only there:
 
 * Fusing two nodes moves one of them to the other. The scheduler would join the
   recomputation of several layers because they read the same residual stream, which
@@ -17,6 +17,11 @@ four ways, and refrains from them in a planned graph, and only there:
   next kernel or freed.
 * The pass that reorders for peak memory counts only buffers. It would move work ahead
   of an op with a large scratch memory, such as a convolution. So it keeps the order.
+* Lowering leaves an elementwise result as an expression until a buffer is needed. Each
+  call that asks for a layout then gets a copy of its own, and a write to an input waits
+  for the graph's end, with all that it reads. So these are stored once, where they stand.
+* A saved input is copied to channels-last if a convolution depends on it at all, as on a
+  weight that autocast casts again in backward. So only one that it reads itself is.
 """
 
 from __future__ import annotations
@@ -30,14 +35,17 @@ from torch import fx
 from torch._functorch._activation_checkpointing.compat import realize_threshold
 from torch._functorch._activation_checkpointing.graph.backend import (
     BackendModel,
+    CONVOLUTIONS,
     is_pointwise,
     op_packet,
 )
+from torch._functorch._activation_checkpointing.graph.values import is_tensor, is_view
 from torch._higher_order_ops.auto_functionalize import (
     auto_functionalized,
     auto_functionalized_v2,
     get_mutable_args,
 )
+from torch._higher_order_ops.tile_loop import empty_in_order
 from torch._higher_order_ops.triton_kernel_wrap import triton_kernel_wrapper_functional
 from torch._inductor import config
 
@@ -45,6 +53,7 @@ from torch._inductor import config
 if TYPE_CHECKING:
     from collections.abc import Collection, Iterator, Sequence
 
+    from torch._inductor.graph import GraphLowering
     from torch._inductor.scheduler import BaseSchedulerNode
 
 
@@ -131,6 +140,12 @@ def _is_fusible(node: fx.Node) -> bool:
     )
 
 
+def _calls_aten(node: fx.Node) -> bool:
+    # A scan becomes a loop of Inductor's.
+    is_lowered = _is_fusible(node) or node.target is torch.ops.higher_order.scan
+    return not (is_lowered or op_packet(node) in _SCATTERS)
+
+
 def _writes_on_cpu(node: fx.Node) -> bool:
     results = pytree.tree_leaves(node.meta.get("val"))
     return all(r.device.type == "cpu" for r in results if isinstance(r, torch.Tensor))
@@ -181,6 +196,9 @@ class InductorModel(BackendModel):
             and node.meta["val"].dim() == 4
         )
 
+    def calls_aten(self, node: fx.Node) -> bool:
+        return _calls_aten(node)
+
     def is_fusible(self, node: fx.Node) -> bool:
         return _is_fusible(node)
 
@@ -197,6 +215,9 @@ class InductorModel(BackendModel):
             return list(filter(None, pytree.tree_leaves([kwargs[n] for n in names])))
         return []
 
+    def is_written_in_parts(self, node: fx.Node) -> bool:
+        return op_packet(node) is aten.cat and _writes_on_cpu(node)
+
     def shares_kernel_call(self, node: fx.Node) -> bool:
         # On the CPU, consecutive loops are one C++ function.
         return _is_fusible(node) and _writes_on_cpu(node)
@@ -212,7 +233,7 @@ class InductorModel(BackendModel):
         expression: Collection[fx.Node],
         num_loads: int,
     ) -> bool:
-        if not _is_elementwise(node):
+        if not _is_elementwise(node) or self.is_written_in_parts(node):
             return False
         on_cpu = _writes_on_cpu(node)
         limits = self._cpu_limits if on_cpu else self._gpu_limits
@@ -280,6 +301,42 @@ def would_delay_planned_op(nodes: Sequence[fx.Node]) -> bool:
     """Whether replacing ``nodes`` by one op would move a planned op past others."""
     first, last = min(nodes), max(nodes)
     return _PLANNED in first.meta and first.next is not last
+
+
+def _readers(node: fx.Node) -> Iterator[fx.Node]:
+    """The ops that read ``node``, once for each view of it that they take."""
+    for user in node.users:
+        if is_view(user):
+            yield from _readers(user)
+        elif user.op == "call_function":
+            yield user
+
+
+def _store_once(node: fx.Node, channels_last: bool) -> None:
+    readers, val = list(_readers(node)), node.meta["val"]
+    is_shared = len(readers) > 1 and any(map(_calls_aten, readers))
+    if not (is_shared or any(r.target is aten.copy_.default for r in readers)):
+        return
+    is_convolved = any(op_packet(reader) in CONVOLUTIONS for reader in readers)
+    if channels_last and (is_convolved or val.dim() == 4):
+        # Its strides in the graph are then not the ones to store it with.
+        if not is_convolved or val.dim() != 4 or any(map(is_view, node.users)):
+            return
+        with val.fake_mode:
+            node.meta["val"] = empty_in_order(val, val.shape, (0, 2, 3, 1))
+    node.meta["inductor_realize_to_strides"] = True
+
+
+def store_as_planned(lowering: GraphLowering, graph: fx.Graph) -> None:
+    """If ``graph`` is planned, have ``lowering`` make the buffers that the plan has."""
+    if not _is_planned(graph):
+        return
+    model = InductorModel(lowering.layout_opt)
+    for node in filter(is_tensor, graph.nodes):
+        if node.op == "placeholder" and not model.copies_input(node):
+            lowering.nodes_prefer_channels_last.discard(node)
+        elif _is_elementwise(node):
+            _store_once(node, model.channels_last)
 
 
 class PlannedOrder:

@@ -17,6 +17,8 @@ aten = torch.ops.aten
 
 _META_KEY = "activation_memory_backend"
 
+CONVOLUTIONS = (aten.convolution, aten.convolution_backward)
+
 # Scratch memory of ATen's CPU kernels, as a multiple of their first input.
 _CPU_SCRATCH: dict[object, float] = {
     aten._safe_softmax: 0.25,
@@ -213,10 +215,10 @@ class BackendModel:
         """What ``node``'s kernel allocates and frees again, besides its results."""
         if loop := node.meta.get(LOOP):
             return loop.workspace_bytes
-        if op_packet(node) in (aten.convolution, aten.convolution_backward):
+        if op_packet(node) in CONVOLUTIONS:
             by_rule = _convolution_scratch(node, self.channels_last)
         else:
-            by_rule = 0 if self.generates_kernels else _aten_scratch(node)
+            by_rule = _aten_scratch(node) if self.calls_aten(node) else 0
         return self.probe(node, self, by_rule) if self.probe else by_rule
 
     def prices(self, device: torch.device) -> Prices:
@@ -244,6 +246,10 @@ class BackendModel:
             and size_hint(val.stride(1)) != 1
         )
 
+    def calls_aten(self, node: fx.Node) -> bool:
+        """Whether ``node`` is left to ATen's kernel."""
+        return True
+
     def copies_view(self, node: fx.Node) -> bool:
         """Whether ``node`` is a view that gets a buffer of its own."""
         return False
@@ -255,6 +261,10 @@ class BackendModel:
     def writes_into(self, node: fx.Node) -> list[fx.Node]:
         """The operands that ``node`` copies and changes, or just changes if it may."""
         return []
+
+    def is_written_in_parts(self, node: fx.Node) -> bool:
+        """Whether several kernels fill ``node``'s buffer, which none then overwrites."""
+        return False
 
     def shares_kernel_call(self, node: fx.Node) -> bool:
         """Whether ``node`` runs in one call with its neighbours, freeing nothing."""

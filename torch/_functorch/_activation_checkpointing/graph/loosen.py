@@ -34,6 +34,7 @@ from torch._functorch._activation_checkpointing.graph.sizes import (
     as_size,
     bind_symbols,
     size_node,
+    SIZE_OPS,
     symbols_in,
 )
 from torch._functorch._activation_checkpointing.graph.tied import add_tied_rows
@@ -57,7 +58,6 @@ aten = torch.ops.aten
 _convert = torch.ops.prims.convert_element_type.default
 
 _NONE, _MEAN = 0, 1  # Values of a loss's ``reduction``.
-_SIZE_OPS = (aten.sym_numel, aten.sym_size)
 _FILLS: dict[object, int | None] = {
     aten.new_full: None,
     aten.new_ones: 1,
@@ -88,7 +88,7 @@ class _Rewriter:
         op = op_packet(node)
         reduces = get_argument(node, "reduction") != _NONE
         with self.graph.inserting_before(node):
-            if op in _SIZE_OPS and self._is_known(node.meta["val"]):
+            if op in SIZE_OPS and self._is_known(node.meta["val"]):
                 self._replace(node, self._size(node.meta["val"]))
             elif op in _NLL_LOSSES and reduces:
                 self._reduce_nll_loss_apart(node)

@@ -24,7 +24,7 @@ from torch._functorch._activation_checkpointing.graph.values import is_tensor, i
 
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator
+    from collections.abc import Callable
 
     from torch import fx
     from torch._functorch._activation_checkpointing.graph.backend import BackendModel
@@ -64,22 +64,28 @@ class _Phase:
             accumulate(int(not backend.is_fusible(op.node)) for op in ops)
         )
 
-    def _aligned_loads(self, node: fx.Node) -> Iterator[int]:
-        stack, seen = [node], {node}
+    def _aligned_loads(self, node: fx.Node) -> list[int]:
+        """The buffers that ``node``'s kernel reads only at the place that it writes."""
+        loads: dict[int, bool] = {}
+        stack, seen = [(node, True)], {(node, True)}
         while stack:
-            reader = stack.pop()
+            reader, in_step = stack.pop()
             for operand in reader.all_input_nodes:
-                index = self.buffer_of(operand)
-                if index is None or operand in seen or not _lines_up(operand, reader):
+                if (index := self.buffer_of(operand)) is None:
                     continue
-                seen.add(operand)
                 buffer = self.buffers[index]
-                if buffer.nbytes != tensor_bytes(operand.meta["val"]):
-                    continue
+                aligned = (
+                    in_step
+                    and _maps_elements(reader)
+                    and _lines_up(operand, reader)
+                    and buffer.nbytes == tensor_bytes(operand.meta["val"])
+                )
                 if not self.inlined[buffer.writer]:
-                    yield index
-                elif _maps_elements(buffer.node):
-                    stack.append(buffer.node)
+                    loads[index] = aligned and loads.get(index, True)
+                elif (inner := (buffer.node, aligned)) not in seen:
+                    seen.add(inner)
+                    stack.append(inner)
+        return [index for index, aligned in loads.items() if aligned]
 
     def _is_last_reader(self, index: int, buffer: int) -> bool:
         ops, buffers = self.ops, self.buffers
@@ -163,8 +169,12 @@ class _Phase:
                 # Its last reader makes a new buffer, for which this one stands.
                 continue
             for i in self._aligned_loads(op.node):
-                dtype = self.buffers[i].node.meta["val"].dtype
-                if dtype == result.node.meta["val"].dtype and is_free(i):
+                operand = self.buffers[i].node
+                if (
+                    operand.meta["val"].dtype == result.node.meta["val"].dtype
+                    and not self.backend.is_written_in_parts(operand)
+                    and is_free(i)
+                ):
                     return [i]
         return []
 

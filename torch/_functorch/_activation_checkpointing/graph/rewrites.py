@@ -12,6 +12,7 @@ import torch
 import torch.utils._pytree as pytree
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
+from torch._functorch._activation_checkpointing.graph.sizes import SIZE_OPS
 from torch._functorch._activation_checkpointing.graph.values import (
     backward_needs,
     CHANGED_NEXT,
@@ -41,7 +42,6 @@ if TYPE_CHECKING:
 aten = torch.ops.aten
 _convert = torch.ops.prims.convert_element_type.default
 
-_SIZE_OPS = (aten.sym_numel, aten.sym_size, aten.sym_storage_offset, aten.sym_stride)
 _PROVENANCE = ("stack_trace", "nn_module_stack", "custom", "partitioner_tag")
 
 
@@ -137,7 +137,7 @@ def read_sizes_early(joint_graph: fx.Graph, node_info: NodeInfo) -> bool:
     moved = [
         node
         for node in joint_graph.nodes
-        if getattr(node.target, "overloadpacket", None) in _SIZE_OPS
+        if getattr(node.target, "overloadpacket", None) in SIZE_OPS
         and node_info.is_required_fw(tensor := node.all_input_nodes[0])
         and tensor.op != "placeholder"
         and not node_info.is_required_bw(node)

@@ -24,6 +24,7 @@ from torch import fx
 from torch._functorch._activation_checkpointing.compat import size_hint
 from torch._functorch._activation_checkpointing.graph.axis_rules import splits_of
 from torch._functorch._activation_checkpointing.graph.backend import (
+    CONVOLUTIONS,
     is_pointwise,
     op_packet,
     tensor_bytes,
@@ -51,11 +52,10 @@ log = logging.getLogger(__name__)
 
 aten = torch.ops.aten
 
-_CONVOLUTIONS = (aten.convolution, aten.convolution_backward)
 _MATMULS = (aten.addmm, aten.baddbmm, aten.bmm, aten.mm)
 
 # An op whose operands and results are smaller is left to the rules, unless it is a
-# convolution: padded or unfolded, those can be many times their size.
+# convolution or attention, whose scratch can be many times their size.
 _LEAST_BYTES = 2**15
 # A CPU would take seconds over more.
 _MOST_CPU_BYTES, _MOST_CPU_FLOPS = 2**29, 2 * 10**10
@@ -176,7 +176,7 @@ def _is_worth_a_probe(node: fx.Node, backend: BackendModel) -> bool:
         getattr(node.target, "namespace", None) != "aten"
         or is_pointwise(node)
         or aliased_input(node)
-        or (backend.generates_kernels and not is_costly(node))
+        or not backend.calls_aten(node)
     ):
         return False
     tensors = _tensors(node)
@@ -184,8 +184,8 @@ def _is_worth_a_probe(node: fx.Node, backend: BackendModel) -> bool:
         t.layout != torch.strided or t.is_nested for t in tensors
     ):
         return False
-    is_convolution = op_packet(node) in _CONVOLUTIONS
-    if sum(map(tensor_bytes, tensors)) < _LEAST_BYTES and not is_convolution:
+    is_expansive = is_costly(node) and op_packet(node) not in _MATMULS
+    if sum(map(tensor_bytes, tensors)) < _LEAST_BYTES and not is_expansive:
         return False
     first = max(tensors, key=tensor_bytes)
     if op_packet(node) in _MATMULS and first.is_cuda:
@@ -193,7 +193,7 @@ def _is_worth_a_probe(node: fx.Node, backend: BackendModel) -> bool:
         return False
     if first.is_cuda:
         # With benchmarking, cuDNN tries every kernel that fits the free memory.
-        searches = is_convolution and torch.backends.cudnn.benchmark
+        searches = op_packet(node) in CONVOLUTIONS and torch.backends.cudnn.benchmark
         is_there = torch.cuda.is_available() and not searches
     else:
         is_there = first.device.type == "cpu"
@@ -212,7 +212,7 @@ def _calls(node: fx.Node, channels_last: bool) -> Iterator[_Call]:
         if not isinstance(val, torch.Tensor):
             return size_hint(val) if isinstance(val, torch.SymInt) else val
         shape, stride = (tuple(map(size_hint, x)) for x in (val.shape, val.stride()))
-        if channels_last and op_packet(node) in _CONVOLUTIONS and len(shape) == 4:
+        if channels_last and op_packet(node) in CONVOLUTIONS and len(shape) == 4:
             stride = math.prod(shape[1:]), 1, shape[1] * shape[3], shape[1]
         return _Operand(shape, stride, val.dtype)
 

@@ -18,6 +18,11 @@ if TYPE_CHECKING:
     from collections.abc import Iterable, Mapping
 
 
+aten = torch.ops.aten
+
+# The ops that read a tensor's shape or layout, and none of its elements.
+SIZE_OPS = (aten.sym_numel, aten.sym_size, aten.sym_storage_offset, aten.sym_stride)
+
 # An int, or a sympy expression in the symbols of dynamic sizes.
 Size = Any
 

@@ -180,12 +180,13 @@ class _Tracer(PartBuilder):
 
 def _workspace_bytes(tracer: _Tracer, backend: BackendModel) -> int:
     graph, region = tracer.graph, tracer.region
-    running = peak_of_body(graph, backend)
-    copies = sum(
-        storage_bytes(tracer.parts[part])
-        for part in region.operands
-        if tracer.copies(part)
-    )
+    copied = [part for part in region.operands if tracer.copies(part)]
+    copies = sum(storage_bytes(tracer.parts[part]) for part in copied)
+    # The loop holds its copy of a whole operand, and hands that of a tile to the body.
+    tiles = [tracer.parts[part] for part in copied if part.axis]
+    inputs = graph.find_nodes(op="placeholder")
+    freed = map(inputs.index, tiles) if backend.regions_free_operands else ()
+    running = peak_of_body(graph, backend, freed)
     # A sum in half precision is wider until the end, and the CPU widens its parts too.
     sums = [v for v, kind in region.exports.items() if kind in ("sum", "mean")]
     narrow = {v: storage_bytes(v) for v in sums if v.meta["val"].element_size() < 4}
