@@ -13,6 +13,7 @@ from torch._inductor.utils import fresh_cache, run_and_get_code
 from torch.testing._internal.common_activation_budget import (
     budget_config,
     BudgetTestCase,
+    Stack,
 )
 from torch.testing._internal.common_utils import run_tests, slowTest
 
@@ -106,6 +107,21 @@ class TestPlannedOrder(BudgetTestCase):
             self.assertEqual(self.compile_and_count_hits(0.0, "peak_aware")[1], 2)
             with mock.patch.object(InductorModel, "keep_order"):
                 self.assertEqual(self.compile_and_count_hits(0.0, "peak_aware")[1], 0)
+
+    @slowTest
+    def test_limit_just_above_the_default_plans_peak_keeps_the_order(self):
+        def plan_within(nbytes):
+            model, plans = Stack(width=16, depth=2), []
+            with (
+                budget_config(1.0, "peak_aware", activation_memory_peak_limit=nbytes),
+                register_plan_observer(plans.append),
+            ):
+                torch.compile(model)(torch.randn(256, 16))
+            return plans[0]
+
+        roomy = plan_within("1GiB")
+        tight = plan_within(roomy.summary.predicted_peak_bytes + 1)
+        self.assertEqual((roomy.keeps_order, tight.keeps_order), (False, True))
 
     @slowTest
     def test_default_plan_that_meets_a_limit_gets_the_default_code(self):

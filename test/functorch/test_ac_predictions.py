@@ -94,6 +94,14 @@ class Gated(nn.Module):
             return x + self.down(F.silu(self.gate(x)) * self.up(x))
 
 
+class TiedHead(nn.Embedding):
+    def __init__(self):
+        super().__init__(4096, 64)
+
+    def forward(self, ids):
+        return F.cross_entropy(super().forward(ids).tanh() @ self.weight.T, ids.roll(1))
+
+
 class Queue(nn.Linear):
     def __init__(self):
         super().__init__(64, 64)
@@ -195,6 +203,11 @@ class TestPredictions(BudgetTestCase):
     def test_the_default_plan_delays_a_tied_heads_gradient(self):
         model, (ids,) = WORKLOADS["tied_logits"]()
         self.assertPredicted(model, ids, backend="inductor")
+
+    @slowTest
+    @parametrize("budget", [0.0, 0.2])
+    def test_a_tied_head_and_its_loss_in_tiles_under_inductor(self, budget):
+        self.assertPredicted(TiedHead(), torch.randint(4096, (1024,)), budget, "inductor")
 
     @slowTest
     def test_a_region_frees_its_operands_under_inductor(self):

@@ -32,7 +32,7 @@ from typing import Any, TYPE_CHECKING
 import torch
 import torch.utils._pytree as pytree
 from torch import fx
-from torch._functorch._activation_checkpointing.compat import realize_threshold
+from torch._functorch._activation_checkpointing.compat import realize_threshold, size_hint
 from torch._functorch._activation_checkpointing.graph.backend import (
     BackendModel,
     CONVOLUTIONS,
@@ -103,6 +103,7 @@ _SLOW_ON_CPU = (
 
 _SCATTERS = (
     aten._unsafe_index_put,
+    aten._unsafe_masked_index_put_accumulate,
     aten.index_put,
     aten.scatter,
     aten.scatter_add,
@@ -146,6 +147,15 @@ def _calls_aten(node: fx.Node) -> bool:
     return not (is_lowered or op_packet(node) in _SCATTERS)
 
 
+def _loop_length(node: fx.Node) -> int:
+    walked = node.all_input_nodes[0] if op_packet(node) in _REDUCTIONS else node
+    return size_hint(walked.meta["val"].numel()) if is_tensor(walked) else 0
+
+
+def _broadcasts(reader: fx.Node, node: fx.Node) -> bool:
+    return is_pointwise(reader) and _loop_length(reader) > _loop_length(node)
+
+
 def _writes_on_cpu(node: fx.Node) -> bool:
     results = pytree.tree_leaves(node.meta.get("val"))
     return all(r.device.type == "cpu" for r in results if isinstance(r, torch.Tensor))
@@ -171,6 +181,8 @@ class InductorModel(BackendModel):
 
     generates_kernels = True
     regions_free_operands = True
+    # The most that was measured is 13%, for a ViT with checkpoint() on each layer.
+    drift = 0.2
 
     def __init__(self, channels_last: bool) -> None:
         self.channels_last = channels_last
@@ -239,12 +251,15 @@ class InductorModel(BackendModel):
         limits = self._cpu_limits if on_cpu else self._gpu_limits
         if num_loads > limits.loads or len(expression) > limits.ops:
             return False
-        if len(readers) > 1:
-            if num_loads > self._max_shared_loads:
-                return False
-            if on_cpu and any(op_packet(inner) in _SLOW_ON_CPU for inner in expression):
+        if len(readers) > 1 and num_loads > self._max_shared_loads:
+            return False
+        if on_cpu and any(op_packet(inner) in _SLOW_ON_CPU for inner in expression):
+            if len(readers) > 1 or any(_broadcasts(r, node) for r in readers):
                 return False
         return all(_is_fusible(r) and not self.copies_view(r) for r in readers)
+
+    def loops_differ(self, first: fx.Node, second: fx.Node) -> bool:
+        return _is_fusible(first) and _loop_length(first) != _loop_length(second)
 
     def is_kept_by_row(self, node: fx.Node, readers: Collection[fx.Node]) -> bool:
         # On the CPU, the loops of a softmax share their outer ones and a local buffer.

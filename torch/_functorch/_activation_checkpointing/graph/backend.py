@@ -197,6 +197,8 @@ class BackendModel:
     reuses_saved: bool = False
     # Whether a nested compile region frees an operand as soon as it is done with it.
     regions_free_operands: bool = False
+    # The share by which a graph may exceed its predicted peak unless its order is kept.
+    drift: float = 0.0
     # Whether the partitioner would save a value in 8 bits, and with a scale.
     quantizes: Callable[[fx.Node], bool] | None = None
     quantizes_with_scale: bool = True
@@ -285,6 +287,10 @@ class BackendModel:
         Whether ``node`` is computed inside its readers' kernels. ``expression`` is
         ``node`` and the nodes inlined into it, which load ``num_loads`` tensors.
         """
+        return False
+
+    def loops_differ(self, first: fx.Node, second: fx.Node) -> bool:
+        """Whether both are loops, of lengths that keep them from being fused."""
         return False
 
     def is_kept_by_row(self, node: fx.Node, readers: Collection[fx.Node]) -> bool:

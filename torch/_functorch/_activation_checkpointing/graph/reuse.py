@@ -59,6 +59,8 @@ class _Phase:
         self.inlined = [
             op.inlined_in_forward if forward else op.inlined_in_backward for op in ops
         ]
+        # Results that a kernel stores, but only for the row that it is working on.
+        self.by_row: set[int] = set()
         # Kernels of one run may be fused, and then read their operands side by side.
         self.run_of = list(
             accumulate(int(not backend.is_fusible(op.node)) for op in ops)
@@ -82,6 +84,8 @@ class _Phase:
                 )
                 if not self.inlined[buffer.writer]:
                     loads[index] = aligned and loads.get(index, True)
+                elif buffer.writer in self.by_row:
+                    continue
                 elif (inner := (buffer.node, aligned)) not in seen:
                     seen.add(inner)
                     stack.append(inner)
@@ -107,7 +111,12 @@ class _Phase:
         ]
         if any(i > index for i in others):
             return False
-        beside = [i for i in others if self.run_of[i] == self.run_of[index]]
+        beside = [
+            i
+            for i in others
+            if self.run_of[i] == self.run_of[index]
+            and not self.backend.loops_differ(ops[i].node, ops[index].node)
+        ]
         return not beside or closure([index], back).issuperset(beside)
 
     def _readers(self, index: int) -> list[int]:
@@ -123,7 +132,7 @@ class _Phase:
         )
 
     def leave_out_locals(self) -> None:
-        """A result needs no buffer if one elementwise loop holds all of its readers."""
+        """A result needs no buffer if one loop holds all of its readers."""
         ops = self.ops
         loop_of = list(
             accumulate(
@@ -139,6 +148,10 @@ class _Phase:
                 continue
             result = self.buffers[op.writes[0]]
             if result.held_from_forward if self.forward else result.held_from_backward:
+                continue
+            if self.forward and self._is_kept_by_row(index):
+                self.inlined[index] = True
+                self.by_row.add(index)
                 continue
             readers = closure(self._readers(index), onward)
             self.inlined[index] = bool(readers) and all(
@@ -165,9 +178,6 @@ class _Phase:
             return []
         for written in op.writes[:1]:
             result = self.buffers[written]
-            if self.forward and self._is_kept_by_row(index):
-                # Its last reader makes a new buffer, for which this one stands.
-                continue
             for i in self._aligned_loads(op.node):
                 operand = self.buffers[i].node
                 if (

@@ -21,11 +21,11 @@ class LimitOutOfReach(RuntimeError):
 
 
 def default_fits(problem: Problem, limit_bytes: int | None) -> bool:
-    return (
-        limit_bytes is None
-        or predict_peak(problem.default_buffers, problem.default_saved).nbytes
-        <= limit_bytes
-    )
+    """Whether the default plan keeps to the limit in the backend's own order."""
+    if limit_bytes is None:
+        return True
+    predicted = predict_peak(problem.default_buffers, problem.default_saved)
+    return predicted.nbytes * (1 + problem.backend.drift) <= limit_bytes
 
 
 def _returns_more_than_needed(problem: Problem) -> bool:
@@ -40,20 +40,21 @@ def plan_for_peak(problem: Problem, target: Target, may_rewrite: bool = True) ->
     """
     start = time.perf_counter()
     ways = Ladder(problem, target.tiling, may_rewrite)
-    goal_bytes = default_bytes = predict_peak(
-        problem.default_buffers, problem.default_saved
-    ).nbytes
+    default_bytes = predict_peak(problem.default_buffers, problem.default_saved).nbytes
+    limit_bytes = target.peak_limit_bytes
+    goal_bytes = limit_bytes or default_bytes
     if target.budget < 1:
         lowest_bytes = min(ways.lowest_bytes(), default_bytes)
-        goal_bytes = lowest_bytes + int(target.budget * (default_bytes - lowest_bytes))
-    goal_bytes = min(goal_bytes, target.peak_limit_bytes or goal_bytes)
+        share_bytes = int(target.budget * (default_bytes - lowest_bytes))
+        goal_bytes = min(goal_bytes, lowest_bytes + share_bytes)
 
-    if goal_bytes >= default_bytes:
+    stays = goal_bytes >= default_bytes and default_fits(problem, limit_bytes)
+    if not stays and (search := ways.cheapest(goal_bytes)):
+        plan = replace(search.plan(), is_lowest=target.budget == 0)
+    elif goal_bytes >= default_bytes:
         plan = Plan(
             problem.default_saved, problem.order_on_demand(problem.default_saved)
         )
-    elif search := ways.cheapest(goal_bytes):
-        plan = replace(search.plan(), is_lowest=target.budget == 0)
     elif (
         may_rewrite
         and not problem.outputs_dropped
@@ -74,7 +75,4 @@ def plan_for_peak(problem: Problem, target: Target, may_rewrite: bool = True) ->
         refusal.lowest_bytes = lowest_bytes
         raise refusal
     seconds = time.perf_counter() - start
-    # Other ranks' plans will do if they keep to the limit, however low the default is.
-    if target.budget == 1 and target.peak_limit_bytes:
-        goal_bytes = target.peak_limit_bytes
     return replace(plan, goal_bytes=goal_bytes, solve_seconds=seconds)
