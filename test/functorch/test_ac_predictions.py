@@ -207,7 +207,9 @@ class TestPredictions(BudgetTestCase):
     @slowTest
     @parametrize("budget", [0.0, 0.2])
     def test_a_tied_head_and_its_loss_in_tiles_under_inductor(self, budget):
-        self.assertPredicted(TiedHead(), torch.randint(4096, (1024,)), budget, "inductor")
+        self.assertPredicted(
+            TiedHead(), torch.randint(4096, (1024,)), budget, "inductor"
+        )
 
     @slowTest
     def test_a_region_frees_its_operands_under_inductor(self):

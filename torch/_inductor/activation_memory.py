@@ -32,7 +32,10 @@ from typing import Any, TYPE_CHECKING
 import torch
 import torch.utils._pytree as pytree
 from torch import fx
-from torch._functorch._activation_checkpointing.compat import realize_threshold, size_hint
+from torch._functorch._activation_checkpointing.compat import (
+    realize_threshold,
+    size_hint,
+)
 from torch._functorch._activation_checkpointing.graph.backend import (
     BackendModel,
     CONVOLUTIONS,
