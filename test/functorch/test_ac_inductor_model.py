@@ -61,9 +61,16 @@ class TestInductorModel(BudgetTestCase):
             self.assertEqual(model.copies_view(view), channels_last)
             self.assertEqual(model.is_inlined(neg, [view], [neg], 1), not channels_last)
 
-    def test_random_numbers_are_stored_if_their_mask_has_two_readers(self):
+    @parametrize("dtype", [torch.float32, torch.bfloat16])
+    @parametrize("planned", [False, True])
+    def test_a_mask_with_two_readers_is_stored_as_floats_unless_planned(
+        self, dtype, planned
+    ):
         def joint(x, seed, tangents_1):
-            mask = inductor_prims.random([64], seed, "rand") > 0.5
+            numbers = inductor_prims.random([64], seed, "rand")
+            if dtype is not torch.float32:
+                numbers = torch.ops.prims.convert_element_type(numbers, dtype)
+            mask = numbers > 0.5
             return [mask * x], [mask * tangents_1, None]
 
         inputs = torch.ones(64), torch.tensor(0), torch.ones(64)
@@ -72,10 +79,13 @@ class TestInductorModel(BudgetTestCase):
         *_, tangent = module.graph.find_nodes(op="placeholder")
         tangent.target = "tangents_1"
         node_info = partitioners.classify_nodes(module, [], 1)
-        ops = BufferGraph(module.graph, node_info, InductorModel(False)).ops
+        model = InductorModel(False)
+        ops = BufferGraph(module.graph, node_info, model, keeps_order=planned).ops
         (draw,) = (op for op in ops if "random" in op.node.name)
+        (compare,) = (op for op in ops if op.node.name == "gt")
         self.assertTrue(draw.inlined_in_forward)
-        self.assertFalse(draw.inlined_in_backward)
+        self.assertEqual(draw.inlined_in_backward, planned)
+        self.assertEqual(compare.inlined_in_backward, not planned)
 
     def test_inlining_stops_where_inductors_config_says(self):
         graph = make_fx(lambda x: x.neg().abs(), tracing_mode="fake")(

@@ -102,6 +102,18 @@ class TiedHead(nn.Embedding):
         return F.cross_entropy(super().forward(ids).tanh() @ self.weight.T, ids.roll(1))
 
 
+class Adapters(nn.ModuleList):
+    def __init__(self):
+        super().__init__(
+            nn.Sequential(nn.Dropout(0.1), nn.Linear(64, 4), nn.Linear(4, 64))
+            for _ in range(3)
+        )
+
+    def forward(self, x):
+        x = x.sin()
+        return sum(adapter(x) for adapter in self).tanh()
+
+
 class Queue(nn.Linear):
     def __init__(self):
         super().__init__(64, 64)
@@ -178,6 +190,12 @@ class TestPredictions(BudgetTestCase):
         model = Stack(nn.Dropout(0.3), width=64, depth=1)
         with torch._inductor.config.patch(fallback_random=True):
             self.assertPredicted(model, torch.randn(4096, 64), backend="inductor")
+
+    @slowTest
+    def test_dropout_that_is_drawn_again_keeps_no_floats(self):
+        model = nn.Sequential(Adapters(), Adapters()).bfloat16()
+        x = torch.randn(4096, 64, dtype=torch.bfloat16, requires_grad=True)
+        self.assertPredicted(model, x, 0.0, "inductor", activation_memory_tiling=False)
 
     @slowTest
     def test_a_write_to_a_buffer_does_not_keep_its_source(self):

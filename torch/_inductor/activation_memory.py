@@ -3,7 +3,7 @@ Inductor's side of planning activation memory: a model of what it allocates, for
 partitioner to predict with, and keeping to an order that the partitioner planned.
 
 A plan for the peak counts on ops running in graph order. Inductor would undo it in
-six ways, and refrains from them in a planned graph, and only there:
+seven ways, and refrains from them in a planned graph, and only there:
 
 * Fusing two nodes moves one of them to the other. The scheduler would join the
   recomputation of several layers because they read the same residual stream, which
@@ -20,6 +20,8 @@ six ways, and refrains from them in a planned graph, and only there:
 * Lowering leaves an elementwise result as an expression until a buffer is needed. Each
   call that asks for a layout then gets a copy of its own, and a write to an input waits
   for the graph's end, with all that it reads. So these are stored once, where they stand.
+* Dropout's random numbers are stored as floats until the last kernel that uses the mask.
+  So the mask is stored instead, in a quarter of the bytes.
 * A saved input is copied to channels-last if a convolution depends on it at all, as on a
   weight that autocast casts again in backward. So only one that it reads itself is.
 """
@@ -238,8 +240,19 @@ class InductorModel(BackendModel):
         return _is_fusible(node) and _writes_on_cpu(node)
 
     def is_computed_once(self, node: fx.Node) -> bool:
-        # A dropout mask that backward draws again is kept as these floats.
         return str(op_packet(node)) == "prims.inductor_random"
+
+    def mask_of(self, node: fx.Node) -> fx.Node | None:
+        if not self.is_computed_once(node):
+            return None
+        # In half precision there is a cast before the comparison.
+        while len(node.users) == 1:
+            (node,) = node.users
+            if not _is_elementwise(node) or len(node.all_input_nodes) > 1:
+                break
+            if node.meta["val"].dtype is torch.bool:
+                return node
+        return None
 
     def is_inlined(
         self,
@@ -353,6 +366,8 @@ def store_as_planned(lowering: GraphLowering, graph: fx.Graph) -> None:
     for node in filter(is_tensor, graph.nodes):
         if node.op == "placeholder" and not model.copies_input(node):
             lowering.nodes_prefer_channels_last.discard(node)
+        elif mask := model.mask_of(node):
+            mask.meta["inductor_realize_to_strides"] = True
         elif _is_elementwise(node):
             _store_once(node, model.channels_last)
 

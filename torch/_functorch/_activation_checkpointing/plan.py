@@ -120,7 +120,7 @@ class Problem:
         """
         graph, info = self.joint_graph, self.node_info
         moved = [n for n in saved if is_tensor(n) and not info.is_required_fw(n)]
-        if not moved and (keeps_order or not any(self.backend.delayed(graph))):
+        if not moved and (keeps_order or not self.backend.differs_unplanned(graph)):
             return self.buffers
         same = {node: node for node in graph.nodes}
         phases = Phases.of_rewritten(graph, graph, info, same, OrderedSet(moved))

@@ -273,8 +273,15 @@ class BackendModel:
         return False
 
     def is_computed_once(self, node: fx.Node) -> bool:
-        """Whether ``node`` is stored if what is made from it has several readers."""
+        """
+        Whether ``node`` is random numbers that get a kernel of their own. Only if the
+        order is not kept can that move to the single reader of what is made from them.
+        """
         return False
+
+    def mask_of(self, node: fx.Node) -> fx.Node | None:
+        """The mask that a planned graph stores in place of the random numbers ``node``."""
+        return None
 
     def is_inlined(
         self,
@@ -300,6 +307,11 @@ class BackendModel:
     def delayed(self, joint_graph: fx.Graph) -> Iterable[tuple[fx.Node, fx.Node]]:
         """Ops that run only with a later one, and that one, unless the order is kept."""
         return ()
+
+    def differs_unplanned(self, joint_graph: fx.Graph) -> bool:
+        """Whether the graph has other buffers, or another order, unless that is kept."""
+        draws = any(map(self.is_computed_once, joint_graph.nodes))
+        return draws or any(self.delayed(joint_graph))
 
     def keep_order(self, joint_graph: fx.Graph) -> None:
         """Ask that the graphs cut from ``joint_graph`` run their ops in order."""

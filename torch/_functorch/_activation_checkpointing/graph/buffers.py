@@ -106,7 +106,7 @@ class BufferGraph:
     ) -> None:
         # If so, forward's outputs live until it returns, not until backward does.
         self.outputs_dropped = outputs_dropped
-        self._backend = backend
+        self._backend, self._keeps_order = backend, keeps_order
         self.reuses_saved = backend.reuses_saved
         self._body_bytes: dict[tuple[fx.GraphModule, tuple[int, ...]], int] = {}
         self.ops: list[Op] = []
@@ -292,6 +292,7 @@ class BufferGraph:
             found = (self.ops[i] for w in op.writes for i in self.buffers[w].readers)
             return [reader for reader in found if reader.in_forward or not forward_only]
 
+        stored: OrderedSet[fx.Node] = OrderedSet()
         for op in self.ops:
             if len(op.writes) != 1 or (forward_only and not op.in_forward):
                 continue
@@ -307,8 +308,14 @@ class BufferGraph:
                 elif isinstance(arg.meta.get("val"), torch.Tensor):
                     loaded.add(arg)
             if self._backend.is_computed_once(op.node):
-                if sum(len(readers_of(reader)) for reader in readers_of(op)) > 1:
-                    continue
+                mask = self._backend.mask_of(op.node)
+                made = [self.ops[self.op_of[mask]]] if mask else readers_of(op)
+                if self._keeps_order:
+                    stored.add(mask or op.node)
+                elif sum(len(readers_of(reader)) for reader in made) > 1:
+                    stored.add(op.node)
+            if op.node in stored:
+                continue
             readers = [reader.node for reader in readers_of(op)]
             if self._backend.is_inlined(op.node, readers, inside, len(loaded)):
                 expressions[op.writes[0]] = inside, loaded

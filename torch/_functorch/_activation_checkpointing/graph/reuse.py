@@ -144,7 +144,8 @@ class _Phase:
             return self._readers(i) if self.inlined[i] else []
 
         for index, op in reversed(list(enumerate(ops))):
-            if self.inlined[index] or not (op.writes and _maps_elements(op.node)):
+            is_loop = _maps_elements(op.node) or self.backend.is_computed_once(op.node)
+            if self.inlined[index] or not (op.writes and is_loop):
                 continue
             result = self.buffers[op.writes[0]]
             if result.held_from_forward if self.forward else result.held_from_backward:
