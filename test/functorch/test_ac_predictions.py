@@ -102,6 +102,17 @@ class TiedHead(nn.Embedding):
         return F.cross_entropy(super().forward(ids).tanh() @ self.weight.T, ids.roll(1))
 
 
+class TokensAsImage(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(8, 64), nn.Linear(64, 8)
+        self.conv = nn.Conv2d(64, 64, 3, padding=1)
+
+    def forward(self, x):
+        image = self.up(x).mT.unflatten(2, (32, 32))
+        return self.down(self.conv(image).flatten(2).mT.tanh()).square().mean()
+
+
 class Adapters(nn.ModuleList):
     def __init__(self):
         super().__init__(
@@ -151,6 +162,9 @@ class TestPredictions(BudgetTestCase):
         _, by_saved_bytes = plan_and_measure(Scan(), [x], 0.0, "dp")
         _, by_peak = plan_and_measure(Scan(), [x], 0.0, "peak_aware")
         self.assertLessEqual(by_peak, by_saved_bytes)
+
+    def test_a_tile_of_one_image_stays_channels_last(self):
+        self.assertPredicted(TokensAsImage(), torch.randn(4, 1024, 8), 0.0)
 
     def test_a_size_that_backward_reads_keeps_no_tensor_alive(self):
         model = Stack(lambda x: torch.cat([x, x[1:]]), depth=2)

@@ -162,6 +162,18 @@ class TestRandomPrograms(MemoryLimitTestCase):
         if not any("cannot be met" in str(warning.message) for warning in caught):
             self.assertWithin(program, backend, actual.peak, limit_bytes)
 
+    def skip_if_stock_raises(self, error, program, backend):
+        # Some ops are traced with other strides than their kernels give.
+        if (message := "view size is not compatible") not in str(error):
+            return
+        torch._dynamo.reset()
+        try:
+            with budget_config(1.0, "dp"):
+                run(program, backend)
+        except RuntimeError as stocks:
+            if message in str(stocks):
+                self.skipTest("stock's plan raises too")
+
     def check(self, seed, backend):
         rng = random.Random(seed)
         checks = (
@@ -173,7 +185,11 @@ class TestRandomPrograms(MemoryLimitTestCase):
         program = Program.draw(rng)
         # Inductor draws the seeds of its own random ops before or after one of ATen's.
         with torch._inductor.config.patch(fallback_random=len(program.random_ops) > 1):
-            check(program, backend, rng)
+            try:
+                check(program, backend, rng)
+            except RuntimeError as error:
+                self.skip_if_stock_raises(error, program, backend)
+                raise
 
     @parametrize("seed", seeds("0:30"))
     def test_aot_eager(self, seed):

@@ -13,10 +13,15 @@ from torch._functorch._activation_checkpointing.graph.axes import (
     is_reshape,
     viewed,
 )
-from torch._functorch._activation_checkpointing.graph.backend import op_packet
+from torch._functorch._activation_checkpointing.graph.backend import (
+    is_contiguous,
+    op_packet,
+)
 from torch._functorch._activation_checkpointing.graph.rewrites import add_op
 from torch._functorch._activation_checkpointing.graph.sizes import (
     as_size,
+    dim_order,
+    is_dense,
     shape_of,
     Size,
     size_node,
@@ -78,7 +83,21 @@ class PartBuilder:
         if storages[0] is not storages[1]:
             layout = {"memory_format": torch.contiguous_format}
             tensor = add_op(self.graph, like, aten.clone.default, tensor, **layout)
-        return add_op(self.graph, like, aten.view.default, tensor, sizes)
+        view = add_op(self.graph, like, aten.view.default, tensor, sizes)
+        if len(shape) not in (4, 5) or 1 not in shape:
+            return view
+        # A real view gives a dim of size 1 another stride than a traced one, and a
+        # convolution picks its layout by it. They agree on a contiguous tensor.
+        val = view.meta["val"]
+        if is_contiguous(val) or not is_dense(val):
+            return view
+        order = dim_order(val)
+        view = add_op(self.graph, like, aten.permute.default, view, list(order))
+        view = add_op(
+            self.graph, like, aten.view.default, view, [sizes[i] for i in order]
+        )
+        back = [order.index(dim) for dim in range(len(order))]
+        return add_op(self.graph, like, aten.permute.default, view, back)
 
     def view(self, part: Part, source_part: fx.Node) -> fx.Node:
         """``part`` of a view, from the part of the viewed tensor that gives it."""
