@@ -17,6 +17,22 @@ from torch.testing._internal.common_utils import (
 )
 
 
+def draw_and_comparison(joint, planned):
+    inputs = torch.ones(64), torch.tensor([0]), torch.ones(64)
+    module = make_fx(joint, tracing_mode="fake")(*inputs)
+    module.graph.set_codegen(torch.fx.graph.CodeGen())
+    *_, tangent = module.graph.find_nodes(op="placeholder")
+    tangent.target = "tangents_1"
+    node_info = partitioners.classify_nodes(module, [], 1)
+    model = InductorModel(False)
+    ops = BufferGraph(module.graph, node_info, model, keeps_order=planned).ops
+    return [op for op in ops if op.node.name in ("inductor_random", "gt")]
+
+
+def uniform(seeds):
+    return inductor_prims.random([64], inductor_prims.lookup_seed(seeds, 0), "rand")
+
+
 @instantiate_parametrized_tests
 class TestInductorModel(BudgetTestCase):
     def test_inductors_channels_last_copies_are_predicted(self):
@@ -66,26 +82,27 @@ class TestInductorModel(BudgetTestCase):
     def test_a_mask_with_two_readers_is_stored_as_floats_unless_planned(
         self, dtype, planned
     ):
-        def joint(x, seed, tangents_1):
-            numbers = inductor_prims.random([64], seed, "rand")
+        def joint(x, seeds, tangents_1):
+            numbers = uniform(seeds)
             if dtype is not torch.float32:
                 numbers = torch.ops.prims.convert_element_type(numbers, dtype)
             mask = numbers > 0.5
             return [mask * x], [mask * tangents_1, None]
 
-        inputs = torch.ones(64), torch.tensor(0), torch.ones(64)
-        module = make_fx(joint, tracing_mode="fake")(*inputs)
-        module.graph.set_codegen(torch.fx.graph.CodeGen())
-        *_, tangent = module.graph.find_nodes(op="placeholder")
-        tangent.target = "tangents_1"
-        node_info = partitioners.classify_nodes(module, [], 1)
-        model = InductorModel(False)
-        ops = BufferGraph(module.graph, node_info, model, keeps_order=planned).ops
-        (draw,) = (op for op in ops if "random" in op.node.name)
-        (compare,) = (op for op in ops if op.node.name == "gt")
+        draw, compare = draw_and_comparison(joint, planned)
         self.assertTrue(draw.inlined_in_forward)
         self.assertEqual(draw.inlined_in_backward, planned)
         self.assertEqual(compare.inlined_in_backward, not planned)
+
+    @parametrize("reduces", [False, True])
+    def test_forward_stores_a_mask_only_beside_a_reduction(self, reduces):
+        def joint(x, seeds, tangents_1):
+            x = x / x.sum(-1) if reduces else x
+            mask = uniform(seeds) > 0.5
+            return [mask * x], [mask * tangents_1, None]
+
+        _, compare = draw_and_comparison(joint, planned=True)
+        self.assertEqual(compare.inlined_in_forward, not reduces)
 
     def test_inlining_stops_where_inductors_config_says(self):
         graph = make_fx(lambda x: x.neg().abs(), tracing_mode="fake")(

@@ -93,7 +93,12 @@ _ELEMENTWISE = (
 )
 
 # By name, since these are registered only once Inductor's lowerings are imported.
-_ELEMENTWISE_PRIMS = ("prims.fma", "prims.inductor_randint", "prims.inductor_random")
+_ELEMENTWISE_PRIMS = (
+    "prims.fma",
+    "prims.inductor_lookup_seed",
+    "prims.inductor_randint",
+    "prims.inductor_random",
+)
 
 # Inductor stores their result on the CPU rather than compute it for each reader.
 _SLOW_ON_CPU = (
@@ -241,6 +246,9 @@ class InductorModel(BackendModel):
 
     def is_computed_once(self, node: fx.Node) -> bool:
         return str(op_packet(node)) == "prims.inductor_random"
+
+    def is_reduction(self, node: fx.Node) -> bool:
+        return op_packet(node) in _REDUCTIONS
 
     def mask_of(self, node: fx.Node) -> fx.Node | None:
         if not self.is_computed_once(node):

@@ -279,6 +279,10 @@ class BackendModel:
         """
         return False
 
+    def is_reduction(self, node: fx.Node) -> bool:
+        """Whether ``node`` is a reduction that the backend generates a loop for."""
+        return False
+
     def mask_of(self, node: fx.Node) -> fx.Node | None:
         """The mask that a planned graph stores in place of the random numbers ``node``."""
         return None

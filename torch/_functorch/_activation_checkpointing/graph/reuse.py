@@ -131,6 +131,17 @@ class _Phase:
             self.ops[index].node, [self.ops[i].node for i in readers]
         )
 
+    def _draws_beside_reductions(self) -> set[fx.Node]:
+        """Random numbers and masks whose readers may join a loop over rows instead."""
+        backend = self.backend
+        placed = [(op.node, run) for op, run in zip(self.ops, self.run_of)]
+        runs = {run for node, run in placed if backend.is_reduction(node)}
+        return {
+            backend.mask_of(node) or node
+            for node, run in placed
+            if backend.is_computed_once(node) and run in runs
+        }
+
     def leave_out_locals(self) -> None:
         """A result needs no buffer if one loop holds all of its readers."""
         ops = self.ops
@@ -143,9 +154,10 @@ class _Phase:
         def onward(i: int) -> list[int]:
             return self._readers(i) if self.inlined[i] else []
 
+        unfused = self._draws_beside_reductions()
         for index, op in reversed(list(enumerate(ops))):
             is_loop = _maps_elements(op.node) or self.backend.is_computed_once(op.node)
-            if self.inlined[index] or not (op.writes and is_loop):
+            if self.inlined[index] or op.node in unfused or not (op.writes and is_loop):
                 continue
             result = self.buffers[op.writes[0]]
             if result.held_from_forward if self.forward else result.held_from_backward:
