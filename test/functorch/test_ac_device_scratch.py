@@ -13,6 +13,7 @@ from torch.testing._internal.common_device_type import (
 )
 from torch.testing._internal.common_utils import parametrize, run_tests
 from torch.utils._activation_benchmark.measure import peak_bytes
+from torch.utils.checkpoint import CheckpointPolicy
 
 
 NO_RULE = -1
@@ -86,6 +87,22 @@ class TestScratch(BudgetTestCase):
         self.assertEqual(scaled, self.probed(node), rtol=0.1, atol=0)
         scratch._measured.clear()
         self.assertEqual(self.probed(node, room_bytes=1024), NO_RULE)
+
+    @parametrize(
+        "key,value",
+        [
+            ("recompute", CheckpointPolicy.MUST_SAVE),
+            ("partitioner_tag", "must_be_in_forward"),
+            ("partitioner_tag", "must_be_in_backward"),
+        ],
+        name_fn=lambda key, value: getattr(value, "name", value).lower(),
+    )
+    def test_an_op_that_may_not_move_is_measured(self, device, key, value):
+        node = last_op(torch.conv2d, *self.images(device))
+        expected = self.probed(node)
+        self.assertNotEqual(expected, NO_RULE)
+        node.meta[key] = value
+        self.assertEqual(self.probed(node), expected)
 
     def test_a_random_op_is_not_run(self, device):
         x = torch.ones(256, 256, device=device)

@@ -108,15 +108,22 @@ def _is_marked_must_save(node: fx.Node) -> bool:
     )
 
 
+def has_effects(node: fx.Node) -> bool:
+    """Whether running ``node`` does more than compute its results."""
+    return bool(
+        node.is_impure(impure_random=False)
+        or any(map(_why_impure, nested_nodes(node)))
+        # It defines the symbol of a size that depends on data.
+        or node.meta.get("unbacked_bindings")
+    )
+
+
 def is_pure(node: fx.Node) -> bool:
     """Whether ``node`` may run at any time after its inputs, and more than once."""
     return not (
-        node.is_impure(impure_random=False)
-        or any(map(_why_impure, nested_nodes(node)))
+        has_effects(node)
         or _is_marked_must_save(node)
         or node.meta.get("partitioner_tag") in _PINNING_TAGS
-        # It defines the symbol of a size that depends on data.
-        or node.meta.get("unbacked_bindings")
     )
 
 

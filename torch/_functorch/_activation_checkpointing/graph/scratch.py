@@ -33,7 +33,7 @@ from torch._functorch._activation_checkpointing.graph.flops import (
     count_flops,
     is_costly,
 )
-from torch._functorch._activation_checkpointing.graph.recompute_rules import is_pure
+from torch._functorch._activation_checkpointing.graph.recompute_rules import has_effects
 from torch._functorch._activation_checkpointing.graph.values import (
     aliased_input,
     get_argument,
@@ -159,7 +159,7 @@ def _is_safe_on_zeros(node: fx.Node) -> bool:
     named = [get_argument(node, name) for name in ("index", "indices", "target")]
     indices = pytree.tree_leaves(named)
     return (
-        is_pure(node)
+        not has_effects(node)
         and torch.Tag.dynamic_output_shape not in tags
         and all(
             (val := x.meta["val"]).is_floating_point()
