@@ -5,10 +5,15 @@ Backward is linear in the gradient of a scalar loss. So its first ops can run on
 gradient of 1, and their narrow results be scaled later. The head is then tiled without
 being recomputed. Not in float16, where a loss scale keeps those ops from underflow, nor
 where a row's gradient depends on other rows, as in DPO: the logits would wait whole.
+
+Linearity ends at infinity. If every label is ignored and the caller divides the summed
+loss by their count, backward masks that infinite gradient and gives zeros. So a result
+that is all zeros stays so, whatever it is scaled by.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import TYPE_CHECKING
 
@@ -98,6 +103,13 @@ def _find_start(
     return tangent, OrderedSet()
 
 
+def _scaled(result: fx.Node, tangent: fx.Node) -> fx.Node:
+    add, val = functools.partial(add_op, result.graph, result), tangent.meta["val"]
+    zero = add(aten.full.default, [], 0, dtype=val.dtype, device=val.device)
+    scale = add(aten.where.self, add(aten.any.default, result), tangent, zero)
+    return add(aten.mul.Tensor, result, scale)
+
+
 def take_gradients_early(graph: fx.Graph, phases: Phases) -> OrderedSet[fx.Node]:
     """Return the ops that forward is now to run, which are marked ``EARLY``."""
     tangents = [
@@ -137,8 +149,8 @@ def take_gradients_early(graph: fx.Graph, phases: Phases) -> OrderedSet[fx.Node]
         op.meta[EARLY] = False
     for result in results:
         users = [user for user in result.users if user not in ops]
-        with graph.inserting_after(result):
-            scaled = add_op(graph, result, aten.mul.Tensor, result, tangent)
+        with graph.inserting_before(result.next):
+            scaled = _scaled(result, tangent)
         for user in users:
             user.replace_input_with(result, scaled)
         storage_root(result).meta[EARLY] = True

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 
 import torch
 from torch._functorch._activation_checkpointing.graph.axis_rules import splits_of
+from torch._functorch._activation_checkpointing.graph.custom_ops import may_draw
 from torch._functorch._activation_checkpointing.graph.flops import is_costly
 from torch._functorch._activation_checkpointing.graph.phases import closure
 from torch._functorch._activation_checkpointing.graph.recompute_rules import is_pure
@@ -64,7 +65,8 @@ class Program:
         self.graph, self.node_info = graph, node_info
         self.symbols = bind_symbols(node_info.inputs)
         self.free: OrderedSet[fx.Node] = OrderedSet()
-        # Steps that keep their order among themselves, and run once.
+        # Steps that keep their order among themselves, and those of them that run once.
+        self.ordered: OrderedSet[fx.Node] = OrderedSet()
         self.impure: OrderedSet[fx.Node] = OrderedSet()
         # Steps of forward that cheaply make something wide out of little, such as an
         # attention mask. Each of its readers may have it made again.
@@ -109,6 +111,8 @@ class Program:
             self.results[node] = [node]
             if not pure:
                 self.impure.add(node)
+            if not pure or may_draw(node):
+                self.ordered.add(node)
 
     @functools.cached_property
     def convolved_shapes(self) -> OrderedSet[tuple[Size, ...]]:
@@ -146,6 +150,12 @@ class Program:
             order.update([*sorted(needed, key=self._rank.__getitem__), step])
         return list(order)
 
+    def borrowing(
+        self, steps: Iterable[fx.Node], borrowed: Container[fx.Node]
+    ) -> list[fx.Node]:
+        """``steps``, and each of ``borrowed`` before the first reader of any result."""
+        return self.on_demand(steps, lambda value: self.step_of[value] in borrowed)
+
     def _forward_order(self) -> list[fx.Node]:
         """
         Depth first, so that one tower ends before the next starts. A result that is
@@ -168,10 +178,8 @@ class Program:
         order = self._depth_first(early, self._heads_last(order))
         steps[: len(early)] = self._depth_first(early, self._head_by_head(order))
         self._rank = {s: i for i, s in enumerate(OrderedSet([*steps, *self.results]))}
-        order = self.on_demand(
-            (step for step in steps if step not in self._waiting),
-            lambda value: self.step_of[value] in self._waiting,
-        )
+        prompt = (step for step in steps if step not in self._waiting)
+        order = self.borrowing(prompt, self._waiting)
         return [step for step in order if step not in self.ambient]
 
     def _depth_first(
@@ -179,7 +187,7 @@ class Program:
     ) -> list[fx.Node]:
         before = {step: self.producers(step) for step in steps}
         for earlier, later in itertools.pairwise(
-            filter(self.impure.__contains__, steps)
+            filter(self.ordered.__contains__, steps)
         ):
             before[later].append(earlier)
         order: OrderedSet[fx.Node] = OrderedSet()
@@ -273,14 +281,14 @@ class Program:
         ]
         end = next((i for i, step in enumerate(steps) if mutates(step)), len(steps))
         after: dict[fx.Node, list[fx.Node]] = {step: [] for step in steps[:end]}
-        last_impure = None
+        last_ordered = None
         for step in after:
             for earlier in self._own_producers(step, after):
                 after[earlier].append(step)
-            if step in self.impure:
-                if last_impure:
-                    after[last_impure].append(step)
-                last_impure = step
+            if step in self.ordered:
+                if last_ordered:
+                    after[last_ordered].append(step)
+                last_ordered = step
 
         # The elimination tree: a step's children head the parts that it joins.
         head: dict[fx.Node, fx.Node] = {}

@@ -15,6 +15,7 @@ from torch._functorch._activation_checkpointing.graph.values import (
 from torch._functorch._activation_checkpointing.peak.liveness import least_peak_bytes
 from torch._functorch._activation_checkpointing.peak.search import PeakPlanner
 from torch._functorch._activation_checkpointing.plan import Plan
+from torch._functorch._activation_checkpointing.tiles.fallback import dispensable
 from torch._functorch._activation_checkpointing.tiles.layouts import Layouts
 
 
@@ -89,9 +90,10 @@ class Ladder:
         # A graph that must stay as it is has none.
         self.rungs: list[Layout] = []
         if may_rewrite and problem.can_be_rewritten:
-            self.layouts = Layouts(problem, tiling and problem.backend.runs_tiles)
-            self.rungs = self.layouts.ladder()
-            self._price_of = self.layouts.price
+            with dispensable():
+                self.layouts = Layouts(problem, tiling and problem.backend.runs_tiles)
+                self.rungs = self.layouts.ladder()
+                self._price_of = self.layouts.price
 
     def rung(self, index: int) -> Search:
         if index not in self._searches:
@@ -99,7 +101,9 @@ class Ladder:
         return self._searches[index]
 
     def _search(self, layout: Layout) -> Search:
-        return self._search_type(*self.layouts.draft(layout))
+        with dispensable():
+            return self._search_type(*self.layouts.draft(layout))
+        return self.traced
 
     def lowest_bytes(self) -> int:
         """The last rung's, unless a graph without tiles or copies comes as low."""
@@ -155,7 +159,9 @@ class Ladder:
             if layout == draft.layout:
                 break
             other = self._search(layout)
-            node_of = other.draft.node_of  # type: ignore[union-attr]
+            if other.draft is None:
+                break
+            node_of = other.draft.node_of
             limit_bytes = other.aim_at(goal)
             start = (node_of[value] for value in kept if value in node_of)
             if other.planner.start_from(start) <= limit_bytes:

@@ -51,6 +51,7 @@ _SPIKE = 8
 @dataclass(eq=False)
 class Block:
     in_forward: bool
+    # Each comes after those whose results it reads, kept ones included.
     steps: list[fx.Node]
     # Those that run here only because they are needed: ambient, or recomputed.
     borrowed: OrderedSet[fx.Node] = field(default_factory=OrderedSet)
@@ -206,9 +207,7 @@ class Blocks:
             )
         blocks = []
         for part in _cut(steps, places):
-            order = program.on_demand(
-                part, lambda v: program.step_of[v] in program.ambient
-            )
+            order = program.borrowing(part, program.ambient)
             blocks.append(Block(True, order, OrderedSet(order) & program.ambient))
         return blocks
 
@@ -220,7 +219,8 @@ class Blocks:
             return value not in self.kept and program.step_of[value] not in own
 
         steps = program.on_demand(own, is_pending)
-        spans = _spans(program, steps)
+        # What is kept comes from forward, even if its step runs again for another result.
+        spans = {v: s for v, s in _spans(program, steps).items() if v not in self.kept}
         # A cut makes the next block recompute what it shares with this one.
         dear: dict[fx.Node, int] = {}
         for step in steps:
@@ -234,7 +234,9 @@ class Blocks:
 
         blocks = []
         for part in _cut(steps, _valleys(program, steps, spans, allowed)):
-            if order := program.on_demand(filter(own.__contains__, part), is_pending):
+            if own_steps := [step for step in part if step in own]:
+                borrowed = OrderedSet(program.on_demand(own_steps, is_pending)) - own
+                order = program.borrowing(own_steps, borrowed)
                 blocks.append(Block(False, order, OrderedSet(order) - own))
         return blocks
 

@@ -58,6 +58,10 @@ class Loop:
     workspace_bytes: int
 
 
+class _BetweenDynamicSizes(Exception):
+    """A port can infer the size outside of its axis or that inside, but not both."""
+
+
 class _Tracer(PartBuilder):
     def __init__(
         self, program: Program, region: Region, size: int, backend: BackendModel
@@ -175,7 +179,7 @@ class _Tracer(PartBuilder):
             return tuple(Port("tiled", order, axis.dim, outer, -1))
         if isinstance(inner, int):
             return tuple(Port("tiled", order, axis.dim, -1, inner))
-        raise ValueError(f"the axis of {node} lies between two dynamic sizes")
+        raise _BetweenDynamicSizes
 
 
 def _workspace_bytes(tracer: _Tracer, backend: BackendModel) -> int:
@@ -199,17 +203,22 @@ def _workspace_bytes(tracer: _Tracer, backend: BackendModel) -> int:
 
 def trace_loop(
     program: Program, region: Region, size: int, backend: BackendModel
-) -> Loop:
-    """Raises whatever an op raises on a tile."""
+) -> Loop | None:
+    """None if no loop can take the region's tensors apart."""
     tracer = _Tracer(program, region, size, backend)
+    try:
+        reads = tuple(tracer.port(*part) for part in region.operands)
+        writes = tuple(tracer.port(*export) for export in region.exports.items())
+    except _BetweenDynamicSizes:
+        return None
     return Loop(
         fx.GraphModule({}, tracer.graph),
         region.length,
         size,
         -(-region.example_length // size),
         tracer.mask is not None,
-        (*[None] * len(tracer.symbols), *(tracer.port(*p) for p in region.operands)),
-        tuple(tracer.port(*export) for export in region.exports.items()),
+        (*[None] * len(tracer.symbols), *reads),
+        writes,
         tuple(region.placements),
         _workspace_bytes(tracer, backend),
     )

@@ -9,7 +9,6 @@ goes as low as it can.
 from __future__ import annotations
 
 import itertools
-import logging
 import math
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -21,6 +20,7 @@ from torch._functorch._activation_checkpointing.graph.values import EARLY, forwa
 from torch._functorch._activation_checkpointing.tiles.blocks import Blocks
 from torch._functorch._activation_checkpointing.tiles.body import trace_loop
 from torch._functorch._activation_checkpointing.tiles.draft import Draft, Layout
+from torch._functorch._activation_checkpointing.tiles.fallback import dispensable
 from torch._functorch._activation_checkpointing.tiles.options import (
     OptionFinder,
     tile_size,
@@ -39,8 +39,6 @@ if TYPE_CHECKING:
     from torch._functorch._activation_checkpointing.tiles.body import Loop
     from torch._functorch._activation_checkpointing.tiles.options import Option
 
-
-log = logging.getLogger(__name__)
 
 # A gain below this share of the gradients and the kept results is not worth a tile.
 _LEAST_GAIN = 0.01
@@ -171,10 +169,7 @@ class Layouts:
     def _loop(self, region: Region, count: int) -> Loop | None:
         key = region, tile_size(region, count)
         if key not in self._loops:
-            try:
+            self._loops[key] = None
+            with dispensable():
                 self._loops[key] = trace_loop(self.program, *key, self._problem.backend)
-            except Exception:
-                # Tiles are an option. An op that refuses one must not fail the compile.
-                log.debug("A region does not run in tiles", exc_info=True)
-                self._loops[key] = None
         return self._loops[key]

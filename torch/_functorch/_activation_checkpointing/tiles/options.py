@@ -16,6 +16,7 @@ from torch import fx
 from torch._functorch._activation_checkpointing.graph.axes import Axis
 from torch._functorch._activation_checkpointing.graph.sizes import shape_of
 from torch._functorch._activation_checkpointing.graph.values import IN_PLACE
+from torch._functorch._activation_checkpointing.tiles.fallback import dispensable
 from torch._functorch._activation_checkpointing.tiles.regions import (
     aliases,
     Region,
@@ -103,17 +104,20 @@ class OptionFinder:
     def options(self) -> list[Option]:
         """In order of falling height and rising overhead. The first is untiled."""
         best = [self.untiled()]
-        found = [
-            Option(items, count, max(self._profile(items, count)), overhead)
-            for first in self._with_a_region_more(best[0].items)[:_FIRST_REGIONS]
-            for items in self._completions(first)
-            for count in _COUNTS
-            if (overhead := self._overhead(items, count))
-        ]
+        found: list[Option] = []
+        with dispensable():
+            for first in self._with_a_region_more(best[0].items)[:_FIRST_REGIONS]:
+                with dispensable():
+                    found += self._priced(first)
         for option in sorted(found, key=lambda o: (o.overhead, o.height_bytes)):
             if option.height_bytes + self.least_gain_bytes < best[-1].height_bytes:
                 best.append(option)
         return best
+
+    def _priced(self, first: Items) -> Iterator[Option]:
+        for items, count in itertools.product(self._completions(first), _COUNTS):
+            if overhead := self._overhead(items, count):
+                yield Option(items, count, max(self._profile(items, count)), overhead)
 
     def _completions(self, items: Items) -> Iterator[Items]:
         for _ in range(_MOST_REGIONS):
@@ -154,7 +158,10 @@ class OptionFinder:
             for run in finder.around(highest, [*wide, *program.results[highest]])
         ]
         ways = list({_key(way): way for way in ways}.values())
-        ranks = [(self._rank(way), index) for index, way in enumerate(ways)]
+        ranks = []
+        for index, way in enumerate(ways):
+            with dispensable():
+                ranks.append((self._rank(way), index))
         to_beat = sorted(profile, reverse=True)
         return [ways[index] for rank, index in sorted(ranks) if rank < to_beat]
 

@@ -31,6 +31,7 @@ from torch._functorch._activation_checkpointing.graph.sizes import (
     symbols_in,
 )
 from torch._functorch._activation_checkpointing.graph.values import is_tensor, is_view
+from torch._functorch._activation_checkpointing.tiles.fallback import dispensable
 from torch.fx.experimental.proxy_tensor import is_sym_node
 from torch.utils._ordered_set import OrderedSet
 
@@ -99,18 +100,18 @@ class RegionFinder:
         self._place = {step: index for index, step in enumerate(steps)}
         self._inside = OrderedSet(block.steps)
         self._readers: dict[fx.Node, list[fx.Node]] = {}
-        # Each step runs after these: its producers, and the last impure step.
+        # Each step runs after these: its producers, and the last ordered step.
         self._before: dict[fx.Node, list[fx.Node]] = {}
-        impure: list[fx.Node] = []
+        ordered: list[fx.Node] = []
         for step in steps:
             for value in program.sources[step]:
                 self._readers.setdefault(value, []).append(step)
             self._before[step] = [
                 p for p in program.producers(step) if p in self._place
             ]
-            if step in program.impure:
-                self._before[step] += impure
-                impure = [step]
+            if step in program.ordered:
+                self._before[step] += ordered
+                ordered = [step]
 
     def around(
         self, step: fx.Node, wide: Iterable[fx.Node]
@@ -122,12 +123,15 @@ class RegionFinder:
                 length = as_size(extent)
                 if (value, axis, length) in tried:
                     continue
-                placements = self._flood(value, axis, length)
-                for placement in placements.values():
-                    tried.update((v, a, length) for v, a in placement.writes.items())
-                for members in self._members(step, placements):
-                    if region := self._region(members, placements, extent):
-                        yield self._arranged(step, region)
+                runs = []
+                with dispensable():
+                    placements = self._flood(value, axis, length)
+                    for *_, writes in placements.values():
+                        tried.update((v, a, length) for v, a in writes.items())
+                    for members in self._members(step, placements):
+                        if region := self._region(members, placements, extent):
+                            runs.append(self._arranged(step, region))
+                yield from runs
 
     def _axes_of(self, value: fx.Node) -> Iterator[tuple[Axis, int | torch.SymInt]]:
         for alias in aliases(value):
