@@ -5,6 +5,9 @@ from __future__ import annotations
 import copy
 from typing import Any, TYPE_CHECKING
 
+from torch._functorch._activation_checkpointing.graph.custom_ops import (
+    replay_custom_ops,
+)
 from torch._functorch._activation_checkpointing.graph.outputs import (
     snapshot_saved_outputs,
 )
@@ -53,6 +56,8 @@ def emit(problem: Problem, plan: Plan) -> list[fx.Node]:
     )
     if plan.saved != problem.default_saved:
         saved = snapshot_saved_outputs(planned.joint_graph, planned.node_info, saved)
+        if problem.backend.replays_random_ops:
+            saved = replay_custom_ops(planned.node_info, saved)
     if planned.joint_graph is not graph:
         written = _write_out(planned.joint_graph, graph)
         saved = [written[node] for node in saved]

@@ -9,6 +9,9 @@ from typing import Any, TYPE_CHECKING
 
 from torch._functorch import config
 from torch._functorch._activation_checkpointing.graph.backend import backend_of
+from torch._functorch._activation_checkpointing.graph.custom_ops import (
+    pin_unreplayable_ops,
+)
 from torch._functorch._activation_checkpointing.graph.decisions import (
     keep_in_backward,
     pin_decisions,
@@ -17,6 +20,7 @@ from torch._functorch._activation_checkpointing.graph.flops import (
     count_flops,
     is_costly,
 )
+from torch._functorch._activation_checkpointing.graph.inputs import Inputs
 from torch._functorch._activation_checkpointing.graph.outputs import (
     mark_overwritable_outputs,
 )
@@ -29,6 +33,7 @@ from torch._functorch._activation_checkpointing.graph.rewrites import (
     read_sizes_early,
     restore_tuple_values,
 )
+from torch._functorch._activation_checkpointing.graph.values import PARAMETER
 from torch._functorch._activation_checkpointing.plan import Problem
 
 
@@ -44,6 +49,8 @@ log = logging.getLogger(__name__)
 
 # Between a CPU's and a GPU's.
 _FLOPS_PER_MS = 10**9
+# The share of the default plan's bytes that may go to copies of small arguments.
+_SPARE = 1 / 128
 
 
 @dataclass(frozen=True)
@@ -118,6 +125,11 @@ def rewritten(problem: Problem) -> Problem:
     restore_tuple_values(graph)
     bypass_regions(graph, node_info)
     mark_overwritable_outputs(graph, node_info, problem.default_saved)
+    inputs = Inputs(node_info, problem.default_saved)
+    inputs.protect_state()
+    spare_bytes = int(_SPARE * problem.saved_bytes(problem.default_saved))
+    inputs.protect_small(spare_bytes, lambda node: PARAMETER not in node.meta)
+    pin_unreplayable_ops(node_info, problem.backend.replays_random_ops)
     expose_random_masks(graph, node_info)
     read_sizes_early(graph, node_info)
     if problem.backend.generates_kernels:

@@ -17,6 +17,8 @@ from typing import Any, NamedTuple, TYPE_CHECKING
 import torch
 from torch._functorch import config
 from torch._functorch._activation_checkpointing.compat import assuming_sizes, size_hint
+from torch._functorch._activation_checkpointing.graph.inputs import Inputs
+from torch._functorch._activation_checkpointing.graph.values import storage_bytes
 from torch._functorch._activation_checkpointing.peak.frontier import Frontier, Heights
 from torch._functorch._activation_checkpointing.plan import (
     decided_by,
@@ -48,6 +50,8 @@ Sizes = tuple[int, ...]
 _MAX_COMPILES = 2, 3
 # The share of the limit that is not worth a tile, likewise. Dynamic sizes can grow.
 _NEGLIGIBLE = 0.01, 0.0025
+# The share of the limit for copies of inputs that the caller might overwrite.
+_SPARE = 0.005
 # Each new bound on the sizes waits for this many times as many larger calls.
 _PATIENCE = 4
 # How far a forward or backward may peak above its prediction, by whether the backend
@@ -57,6 +61,11 @@ _TOLERANCE = {False: 1.02, True: 1.06}
 
 def _within(sizes: Sizes, bound: Sizes) -> bool:
     return all(size <= most for size, most in zip(sizes, bound))
+
+
+def _parameter_bytes(inputs: list[Any]) -> int:
+    parameters = (x for x in inputs if isinstance(x, torch.nn.Parameter))
+    return sum(size_hint(x.numel()) * x.element_size() for x in parameters)
 
 
 class Decision(NamedTuple):
@@ -148,8 +157,7 @@ class Graph:
         self.largest = self.bound = self.sizes
         self._stages: list[Stage] = []
         # A graph with few of the parameters is taken to be one of as many layers.
-        parameters = (x for x in inputs if isinstance(x, torch.nn.Parameter))
-        own_bytes = sum(x.numel() * x.element_size() for x in parameters)
+        own_bytes = _parameter_bytes(inputs)
         self._layers = max(loop.weight_bytes // own_bytes, 1) if own_bytes else 1
         self._lean = self._compile(self.sizes, self._decide_lean, inputs)
         self.stages = [stage for stage in self._stages if stage.problem]
@@ -249,6 +257,16 @@ class Graph:
         frontier, room = stage.frontier(problem), stage.decision.room  # type: ignore[union-attr]
         return (room and frontier.within(room)) or self.leanest(frontier)
 
+    def _protect_inputs(self, problem: Problem, examples: list[Any]) -> None:
+        """Each stage's part of what can be spared is its part of the weights."""
+        weight_bytes = max(self.loop.weight_bytes, 1)
+        part = min((_parameter_bytes(examples) or weight_bytes) / weight_bytes, 1)
+        spare_bytes = int(_SPARE * part * self.loop.limit_bytes)
+        # A graph may be called many times, so a copy must leave it something to gain.
+        most_bytes = problem.saved_bytes(problem.default_saved) // 2
+        inputs = Inputs(problem.node_info, problem.default_saved)
+        inputs.protect_small(spare_bytes, lambda x: storage_bytes(x) <= most_bytes)
+
     def _compile_planned(self) -> None:
         self._compiles += 1
         try:
@@ -278,7 +296,8 @@ class Graph:
             stages.append(compiled)
 
             def decider(problem: Problem) -> Plan:
-                choice = decide(compiled.stage, problem)
+                self._protect_inputs(problem, examples)
+                choice = decide(compiled.stage, dataclasses.replace(problem))
                 compiled.heights = choice.heights
                 compiled.is_default = not choice.plan.keeps_order
                 compiled.saved_by_module = saved_by_module(problem, choice.plan)

@@ -16,6 +16,10 @@ import operator
 from typing import Any, TYPE_CHECKING
 
 import torch
+from torch._dynamo.backends.distributed import (
+    propagate_dynamo_source,
+    propagate_metadata,
+)
 from torch._functorch._activation_checkpointing.graph.backend import tensor_bytes
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.fx.passes.split_module import split_module
@@ -146,4 +150,8 @@ def cut_into_stages(gm: fx.GraphModule, limit_bytes: int) -> fx.GraphModule | No
     if not (cuts := min(candidates, key=held_bytes)):
         return None
     stage_of = {op: bisect.bisect_left(cuts, index) for index, op in enumerate(ops)}
-    return split_module(gm, None, stage_of.__getitem__, keep_original_order=True)  # type: ignore[arg-type]
+    staged = split_module(gm, None, stage_of.__getitem__, keep_original_order=True)  # type: ignore[arg-type]
+    # Or AOTAutograd would not know which of a stage's inputs belong to a module.
+    propagate_dynamo_source(gm, staged)
+    propagate_metadata(gm, staged)
+    return staged

@@ -64,7 +64,7 @@ _COLLECTIVE_NAMESPACES = (
 _PINNING_TAGS = ("must_be_in_forward", "must_be_in_backward")
 
 
-def _operators(node: fx.Node) -> list[torch._ops.OpOverload]:
+def operators_of(node: fx.Node) -> list[torch._ops.OpOverload]:
     # Wrappers such as auto_functionalized take the operator as an argument.
     candidates = (node.target, *node.args)
     return [op for op in candidates if isinstance(op, torch._ops.OpOverload)]
@@ -73,7 +73,9 @@ def _operators(node: fx.Node) -> list[torch._ops.OpOverload]:
 def draws_random_numbers(node: fx.Node) -> bool:
     if node.target is run_with_rng_state:
         return False
-    if not any(torch.Tag.nondeterministic_seeded in op.tags for op in _operators(node)):
+    if not any(
+        torch.Tag.nondeterministic_seeded in op.tags for op in operators_of(node)
+    ):
         return False
     # The tag is per operator, and these arguments switch ATen's draws off.
     return getattr(node.target, "namespace", None) != "aten" or not (
@@ -84,7 +86,7 @@ def draws_random_numbers(node: fx.Node) -> bool:
 
 
 def is_collective(node: fx.Node) -> bool:
-    return any(op.namespace in _COLLECTIVE_NAMESPACES for op in _operators(node))
+    return any(op.namespace in _COLLECTIVE_NAMESPACES for op in operators_of(node))
 
 
 def _why_impure(node: fx.Node) -> str | None:

@@ -20,12 +20,14 @@ from torch._functorch._activation_checkpointing.graph.recompute_rules import (
     draws_random_numbers,
 )
 from torch._functorch._activation_checkpointing.graph.values import get_argument
+from torch._higher_order_ops.generator_replay import run_with_generators
 from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
 from torch.utils._python_dispatch import _disable_current_modes
 
 
 # The values must be this many times the size of the state.
 _LEAST_GAIN = 4
+_STATE_POSITION: dict[object, int] = {run_with_rng_state: 0, run_with_generators: -1}
 
 
 def _state_like(result: Any) -> torch.Tensor:
@@ -71,10 +73,9 @@ def make_replayable(node: fx.Node) -> bool:
 
 def fold_replays(forward: fx.Graph) -> bool:
     """Let each draw in ``forward`` give its values too. Say whether there was one."""
-    replays = [node for node in forward.nodes if node.target is run_with_rng_state]
     folded = False
-    for replay in replays:
-        state = replay.args[0]
+    for replay in [node for node in forward.nodes if node.target in _STATE_POSITION]:
+        state = replay.args[_STATE_POSITION[replay.target]]
         if state.target is not operator.getitem:
             continue
         draw, folded = state.args[0], True

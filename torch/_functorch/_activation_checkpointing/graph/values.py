@@ -47,8 +47,10 @@ IN_PLACE = "overwrites_first_operand"
 EXPECTED_ABSENT = "tangent_expected_absent"
 # A key in the meta of an op of forward whose very results a decision rests on.
 DECIDES = "is_compared_or_chooses"
-# A key in the meta of an input that eager code changes in place right after the graph.
+# A key in the meta of an input that may change in place between forward and backward.
 CHANGED_NEXT = "changed_after_the_graph"
+# A key in the meta of an input that is a parameter: whether it gets a gradient.
+PARAMETER = "is_trained_parameter"
 
 
 def is_tensor(node: fx.Node) -> bool:
