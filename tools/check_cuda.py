@@ -62,6 +62,7 @@ def _check(device: str, harness_args: list[str], tree: Path) -> bool:
         PYTORCH_TESTING_DEVICE_ONLY_FOR=device,
         TORCHINDUCTOR_CACHE_DIR=str(tree / "cache"),
         HF_HUB_OFFLINE="1",
+        AC_ARCHITECTURES=os.getenv("AC_ARCHITECTURES", "gpt2"),
     )
     # Without the device, the tests would pass by having nothing to run.
     probe = f"import torch; print(torch.__version__); torch.zeros(1, device={device!r})"

@@ -10,7 +10,6 @@ import itertools
 import os
 import random
 import re
-import warnings
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -18,6 +17,7 @@ from ac_random_programs import Model, Program
 
 import torch
 import torch._inductor.config
+from torch._functorch._activation_checkpointing.peak.strategy import LimitOutOfReach
 from torch.testing._internal.common_activation_budget import budget_config
 from torch.testing._internal.common_memory_limit import MemoryLimitTestCase
 from torch.testing._internal.common_utils import (
@@ -33,43 +33,64 @@ from torch.utils.memory_limit import MemoryLimit
 
 SOLVERS = ["dp", "dp_knapsack_sliding_hirschberg", "greedy", *["peak_aware"] * 4]
 ROOM = {"aot_eager": 1.03, "inductor": 1.05}
+# A refusal is needless if the program ran in this share of the limit.
+NEEDLESS = 0.85
+CHECKS = "limit_of_a_step", *["limit_of_a_graph", "budget"] * 2, "budget", "budget"
+DEFAULT_SEEDS = {"aot_eager": range(28), "inductor": range(3)}
 
 
-def seeds(default):
-    return range(*map(int, os.environ.get("AC_RANDOM_PROGRAMS", default).split(":")))
+def seeds(backend):
+    if chosen := os.environ.get("AC_RANDOM_PROGRAMS"):
+        return range(*map(int, chosen.split(":")))
+    return DEFAULT_SEEDS[backend]
 
 
 class Run(NamedTuple):
+    # As arrays, which no limit counts.
     losses: list
     gradients: list
     buffers: list
     peak: int
 
 
+def arrays(tensors):
+    return [x.detach().float().numpy().copy() for x in tensors if x is not None]
+
+
+def compiled(model, backend):
+    dynamic = model.program.dynamic
+    return torch.compile(model, backend=backend, dynamic=dynamic) if backend else model
+
+
+def accumulate(model, forward, inputs):
+    loss = model.loss_of(inputs[1], *forward(*inputs))
+    loss.backward()
+    return loss.detach().nan_to_num() if model.program.sums_loss else loss.detach()
+
+
+def gradients_of(model, inputs):
+    return arrays(leaf.grad for leaf in (inputs[0], *model.parameters()))
+
+
 def run(program, backend, measure=False):
-    """Run a step, and then one that is measured or has fewer rows."""
+    """Run a step, and then one that is measured, has fewer rows, or has no labels."""
     model, losses, gradients, peak = Model(program), [], [], 0
-    compiled = torch.compile(
-        model, backend=backend or "eager", dynamic=program.dynamic, disable=not backend
-    )
+    forward = compiled(model, backend)
 
     def step():
-        loss = model.loss_of(*compiled(*inputs))
-        loss.backward()
-        losses.append(loss.detach())
+        losses.append(accumulate(model, forward, inputs))
 
     rows, length = program.shape
-    for index in range(2 if measure or program.dynamic else 1):
-        inputs = model.inputs((rows - 2 * index * program.dynamic, length))
+    for index in range(2 if measure or program.dynamic or program.sums_loss else 1):
+        inputs = model.inputs((rows - 2 * index * program.dynamic, length), not index)
         model.zero_grad()
         torch.manual_seed(index)
         if index and measure:
             peak = peak_bytes(step)
         else:
             step()
-        leaves = inputs[0], *model.parameters()
-        gradients += [leaf.grad for leaf in leaves if leaf.grad is not None]
-    return Run(losses, gradients, list(model.buffers()), peak)
+        gradients += gradients_of(model, inputs)
+    return Run(arrays(losses), gradients, arrays(model.buffers()), peak)
 
 
 def references(program, backend, measure=False):
@@ -82,21 +103,34 @@ def references(program, backend, measure=False):
 
 
 def run_loop(program, backend, limit=None):
-    """Four steps, each of which accumulates two batches."""
-    model, losses, peaks = Model(program), [], []
-    compiled = torch.compile(model, backend=backend, dynamic=program.dynamic)
+    """Four steps. Each accumulates two batches, of which the second may lack labels."""
+    model, losses, gradients, peaks = Model(program), [], [], []
+    forward = compiled(model, backend)
     for index in range(4):
-        inputs = model.inputs(program.shape)
+        x, labels = model.inputs(program.shape)
+        batches = (x, labels), (x, model.inputs(program.shape, False)[1])
         model.zero_grad()
         torch.manual_seed(index)
         with total_peak(peaks), limit or contextlib.nullcontext():
-            for _ in range(2):
-                loss = model.loss_of(*compiled(*inputs))
-                loss.backward()
-                losses.append(loss.detach())
-    leaves = inputs[0], *model.parameters()
-    gradients = [leaf.grad for leaf in leaves if leaf.grad is not None]
-    return Run(losses, gradients, list(model.buffers()), max(peaks))
+            pair = [accumulate(model, forward, batch) for batch in batches]
+        losses += arrays(pair)
+        gradients += gradients_of(model, batches[0])
+        del x, labels, batches, pair
+    return Run(losses, gradients, arrays(model.buffers()), max(peaks))
+
+
+def by_hand(program):
+    """The same program with a checkpoint around each block that can have one."""
+    blocks = ((op, skip, kind or "checkpoint") for op, skip, kind in program.blocks)
+    return replace(program, blocks=tuple(blocks))
+
+
+def lowest_in(refusal):
+    return int(re.search(r"lowest (?:peak|total).*? \(?(\d+) bytes", str(refusal))[1])
+
+
+def check_of(seed):
+    return CHECKS[seed % len(CHECKS)]
 
 
 @instantiate_parametrized_tests
@@ -106,18 +140,29 @@ class TestRandomPrograms(MemoryLimitTestCase):
         tolerance = 1e-4 if program.precision == "float32" else 0.1
         for expected in candidates:
             errors = {
-                name: relative_error(getattr(actual, name), getattr(expected, name))
+                name: relative_error(
+                    *(
+                        [*map(torch.from_numpy, getattr(r, name))]
+                        for r in (actual, expected)
+                    )
+                )
                 for name in ("losses", "gradients", "buffers")
             }
             if all(error < tolerance for error in errors.values()):
                 return
-        if not all(gradient.isfinite().all() for gradient in expected.gradients):
-            self.skipTest("stock's plan gives NaN, as Inductor's can for a maximum")
         self.fail(f"the errors against budget 1 are {errors}: {program}")
 
-    def assertWithin(self, program, backend, peak, limit_bytes):
+    def assertWithin(self, program, peak, limit_bytes):
         message = f"the peak is {peak / limit_bytes:.3f} of the limit: {program}"
-        self.assertLessEqual(peak, ROOM[backend] * limit_bytes, message)
+        self.assertLessEqual(peak, limit_bytes, message)
+
+    def assertRightlyRefused(self, program, limit_bytes, **peaks):
+        """No way to run the program may have stayed well within the refused limit."""
+        for way, peak in peaks.items():
+            message = (
+                f"{way} takes {peak / limit_bytes:.3f} of a refused limit: {program}"
+            )
+            self.assertGreater(peak, NEEDLESS * limit_bytes, message)
 
     def check_budget(self, program, backend, rng):
         budget, solver = rng.choice([0.0, 0.0, 0.1, 0.3, 0.6]), rng.choice(SOLVERS)
@@ -139,28 +184,46 @@ class TestRandomPrograms(MemoryLimitTestCase):
         try:
             actual = run_within(limit_bytes)
         except torch._dynamo.exc.BackendCompilerFailed as error:
-            if not (lowest := re.search(r"lowest peak .* is (\d+) bytes", str(error))):
+            if not isinstance(error.inner_exception, LimitOutOfReach):
                 raise
-            actual = run_within(limit_bytes := int(lowest[1]))
+            actual = run_within(lowest_bytes := lowest_in(error))
+            self.assertRightlyRefused(
+                program,
+                limit_bytes,
+                our_plan=actual.peak,
+                checkpoint=run(by_hand(program), None, measure=True).peak,
+            )
+            limit_bytes = lowest_bytes
         self.assertSameRun(program, actual, itertools.chain([expected], others))
-        self.assertWithin(program, backend, actual.peak, limit_bytes)
+        self.assertWithin(program, actual.peak, ROOM[backend] * limit_bytes)
 
     def check_limit_of_a_step(self, program, backend, rng):
-        program = replace(program, is_heavy=True, blocks=program.blocks[:3])
+        program = replace(
+            program, is_heavy=rng.random() < 0.5, blocks=program.blocks[:3]
+        )
         with budget_config(1.0, "dp"):
             expected = run_loop(program, backend)
-        # Its tensors stay alive, and count.
-        held_bytes = sum(x.nbytes for x in (*expected.gradients, *expected.buffers))
-        limit_bytes = int(rng.uniform(0.8, 1) * expected.peak) + held_bytes
-        limit = MemoryLimit(limit_bytes, strict=False)
-        with budget_config(1.0, "dp"), warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            actual = run_loop(program, backend, limit)
-        # Under Inductor, stages draw other random numbers than a whole graph.
-        if backend != "inductor" or not program.random_ops:
-            self.assertSameRun(program, actual, [expected])
-        if not any("cannot be met" in str(warning.message) for warning in caught):
-            self.assertWithin(program, backend, actual.peak, limit_bytes)
+
+        def run_within(nbytes):
+            with budget_config(1.0, "dp"):
+                return run_loop(program, backend, MemoryLimit(nbytes))
+
+        limit_bytes, actual = int(rng.uniform(0.7, 1) * expected.peak), None
+        try:
+            actual = run_within(limit_bytes)
+        except torch.OutOfMemoryError as refusal:
+            lowest_bytes = lowest_in(refusal)
+        if actual is None:  # Out here, the refused run's tensors are gone.
+            actual = run_within(lowest_bytes)
+            self.assertRightlyRefused(
+                program,
+                limit_bytes,
+                our_plan=actual.peak,
+                checkpoint=run_loop(by_hand(program), None).peak,
+            )
+            limit_bytes = lowest_bytes
+        self.assertSameRun(program, actual, [expected])
+        self.assertWithin(program, actual.peak, limit_bytes)
 
     def skip_if_stock_raises(self, error, program, backend):
         # Some ops are traced with other strides than their kernels give.
@@ -175,30 +238,31 @@ class TestRandomPrograms(MemoryLimitTestCase):
                 self.skipTest("stock's plan raises too")
 
     def check(self, seed, backend):
-        rng = random.Random(seed)
-        checks = (
-            self.check_budget,
-            self.check_limit_of_a_graph,
-            self.check_limit_of_a_step,
-        )
-        (check,) = rng.choices(checks, weights=(60, 37, 3))
+        rng, check = random.Random(seed), check_of(seed)
         program = Program.draw(rng)
-        # Inductor draws the seeds of its own random ops before or after one of ATen's.
-        with torch._inductor.config.patch(fallback_random=len(program.random_ops) > 1):
+        # Inductor draws the seeds of a graph's random ops in one go. So their numbers
+        # depend on where stages are cut, and on where an op of ATen's comes.
+        most_random_ops = 0 if check == "limit_of_a_step" else 1
+        falls_back = len(program.random_ops) > most_random_ops
+        with torch._inductor.config.patch(fallback_random=falls_back):
             try:
-                check(program, backend, rng)
+                getattr(self, f"check_{check}")(program, backend, rng)
             except RuntimeError as error:
                 self.skip_if_stock_raises(error, program, backend)
                 raise
 
-    @parametrize("seed", seeds("0:30"))
+    @parametrize("seed", seeds("aot_eager"))
     def test_aot_eager(self, seed):
         self.check(seed, "aot_eager")
 
     @slowTest
-    @parametrize("seed", seeds("0:2"))
+    @parametrize("seed", seeds("inductor"))
     def test_inductor(self, seed):
         self.check(seed, "inductor")
+
+    @parametrize("backend", DEFAULT_SEEDS)
+    def test_default_seeds_reach_every_check(self, backend):
+        self.assertEqual(set(map(check_of, DEFAULT_SEEDS[backend])), set(CHECKS))
 
 
 if __name__ == "__main__":
