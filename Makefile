@@ -5,13 +5,15 @@ PYTHON ?= python3
 TORCH ?= 2.13.0
 DEVICE ?= cuda
 CSV ?= build/check-$(DEVICE).csv
+DEVICE_TESTS ?= $(wildcard test/*/test_*device_*.py) test/tools/test_mock_gpu.py
 INSTANCES := $(abspath ../shared/knapsack_instances)
 
 VENV := build/venv-$(TORCH)
 BIN := $(abspath $(VENV))/bin
 PIP := $(BIN)/python -m pip install --quiet --no-compile --disable-pip-version-check
+WORKERS := -n 2 --dist worksteal
 # pip compiles nothing, so without bytecode every process of a test would compile torch.
-PYTEST := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
+PYTEST := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest $(WORKERS)
 LINT := PATH="$(BIN):$$PATH" lintrunner --all-files
 SERIES := PYTHONPATH=tools $(PYTHON) -m series
 
@@ -19,7 +21,7 @@ ifneq ($(wildcard $(INSTANCES)),)
 export KNAPSACK_INSTANCES ?= $(INSTANCES)
 endif
 
-.PHONY: demo test test-slow lint format typecheck patched edit patches \
+.PHONY: demo test test-slow test-mock-gpu lint format typecheck patched edit patches \
 	check-patches check-applies check-series check-cuda clean
 # The targets share one environment, which some patch and some revert.
 .NOTPARALLEL:
@@ -33,6 +35,19 @@ test: $(VENV)/.test patched
 # @slowTest sets this attribute, and -k matches attributes.
 test-slow: $(VENV)/.test patched
 	PYTORCH_TEST_WITH_SLOW=1 $(PYTEST) -k slow_test $(ARGS)
+
+# The mock needs a CUDA build, which the default release is not. SLOW=1 adds the slow
+# tests, and MOCK is passed to the mock.
+ifeq ($(origin TORCH),file)
+test-mock-gpu:
+	$(MAKE) $@ TORCH=$(shell sed -n 's/^torch==//p' requirements.txt)
+else
+test-mock-gpu: $(VENV)/.test patched
+	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 PYTHONPATH=tools \
+	MOCK_GPU_CACHE=$(abspath build/mock-gpu) PYTORCH_TESTING_DEVICE_ONLY_FOR=cuda \
+	PYTORCH_TEST_WITH_SLOW=$(SLOW) $(BIN)/python -m mock_gpu --devices 2 $(MOCK) \
+		-m pytest $(WORKERS) $(DEVICE_TESTS) $(ARGS)
+endif
 
 lint: $(VENV)/.lint patched
 	$(LINT) $(ARGS)
@@ -66,7 +81,7 @@ check-cuda:
 	$(PYTHON) tools/check_cuda.py --device $(DEVICE) --output $(CSV) $(ARGS)
 
 clean:
-	rm -rf build/venv-* build/upstream
+	rm -rf build/venv-* build/upstream build/mock-gpu
 
 $(VENV)/.torch:
 	$(PYTHON) -m venv $(VENV)

@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.testing._internal.common_activation_budget import (
     BudgetTestCase,
+    needs_values,
     run_step,
     Stack,
 )
@@ -42,12 +43,14 @@ class TestGradients(BudgetTestCase):
 
     @dtypes(torch.float32, torch.bfloat16)
     @parametrize("op", OPS)
+    @needs_values
     def test_atens_kernels_give_the_gradients_of_budget_one(self, device, dtype, op):
         model = Stack(OPS[op](), depth=3).to(device, dtype)
         self.check(model, torch.randn(256, 16, device=device, dtype=dtype), "aot_eager")
 
     # In half precision Inductor rounds only what it stores, which a plan changes.
     @slowTest
+    @needs_values
     def test_inductor_gives_the_gradients_of_budget_one(self, device):
         norm, drop = nn.BatchNorm2d(8), nn.Dropout(0.3)
         model = nn.Sequential(

@@ -1,5 +1,6 @@
 # Owner(s): ["module: functorch"]
 import torch
+from torch.testing._internal.common_activation_budget import has_values
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
 from torch.testing._internal.common_memory_limit import (
     a_third_of_the_way,
@@ -29,7 +30,8 @@ class TestMemoryLimit(MemoryLimitTestCase):
         self.assertLessEqual(max(run.peaks), nbytes)
         self.assertGreater(run.peaks[-1], 0.75 * nbytes)
         self.assertEqual(limit.peak_bytes, run.peaks[-1], atol=0, rtol=0.05)
-        self.assertEqual(run.losses, expected.losses, atol=0, rtol=1e-4)
+        if has_values(device):
+            self.assertEqual(run.losses, expected.losses, atol=0, rtol=1e-4)
         self.assertTrue(limit.settled)
 
         if device != "cpu":

@@ -4,6 +4,7 @@ import copy
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.testing._internal.common_activation_budget import has_values, needs_values
 from torch.testing._internal.common_activation_tiles import (
     batch,
     cross_entropy,
@@ -50,9 +51,11 @@ class SelfAttention(nn.Module):
 class TestTiles(TestCase):
     def assertSameInLess(self, actual, expected, share=0.5, tolerance=1e-4):
         self.assertTrue(actual.tile_counts)
-        self.assertEqual(actual.result, expected.result, atol=0, rtol=tolerance)
-        self.assertLess(relative_error(actual.gradients, expected.gradients), tolerance)
         self.assertLess(actual.peak_bytes, share * expected.peak_bytes)
+        if has_values(self.device_type):
+            self.assertEqual(actual.result, expected.result, atol=0, rtol=tolerance)
+            error = relative_error(actual.gradients, expected.gradients)
+            self.assertLess(error, tolerance)
 
     @slowTest
     @parametrize("dynamic", [False, True])
@@ -62,6 +65,7 @@ class TestTiles(TestCase):
         self.assertSameInLess(actual, train(model, inputs))
 
     @parametrize("dtype,scale", [(torch.bfloat16, 1), (torch.float16, 2**14)])
+    @needs_values
     def test_error_in_half_precision_is_at_most_twice_eagers(
         self, device, dtype, scale
     ):

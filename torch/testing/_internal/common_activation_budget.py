@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import functools
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,6 +18,24 @@ from torch._functorch._activation_checkpointing.plan import Plan, register_plan_
 from torch._logging import warning_once
 from torch.testing._internal.common_utils import TestCase
 from torch.utils._activation_benchmark.measure import relative_error
+
+
+def has_values(device: str | torch.device) -> bool:
+    """False under a mock driver, which allocates as a GPU does and computes nothing."""
+    is_mocked = os.getenv("PYTORCH_TEST_WITH_MOCK_GPU") == "1"
+    return not (is_mocked and torch.device(device).type == "cuda")
+
+
+def needs_values(test: Callable[..., None]) -> Callable[..., None]:
+    """Skip a device-generic test that checks nothing unless its kernels compute."""
+
+    @functools.wraps(test)
+    def run(self: Any, *args: Any, **kwargs: Any) -> None:
+        if not has_values(self.device_type):
+            self.skipTest("the mock GPU computes no values")
+        test(self, *args, **kwargs)
+
+    return run
 
 
 @dataclass
