@@ -18,8 +18,9 @@ seven ways, and refrains from them in a planned graph, and only there:
 * The pass that reorders for peak memory counts only buffers. It would move work ahead
   of an op with a large scratch memory, such as a convolution. So it keeps the order.
 * Lowering leaves an elementwise result as an expression until a buffer is needed. Each
-  call that asks for a layout then gets a copy of its own, and a write to an input waits
-  for the graph's end, with all that it reads. So these are stored once, where they stand.
+  call that asks for a layout then gets a copy of its own, a write to an input waits
+  for the graph's end, with all that it reads, and attention's mask is written out for
+  each head. So these are stored once, where they stand.
 * Dropout's random numbers are stored as floats until the last kernel that uses the mask.
   So the mask is stored instead, in a quarter of the bytes.
 * A saved input is copied to channels-last if a convolution depends on it at all, as on a
@@ -67,6 +68,14 @@ prims = torch.ops.prims
 
 _PLANNED = "planned_for_peak_memory"
 _CHANNELS_LAST = "planned_channels_last"
+
+# A tile's constants are operands of its loop, so they count as loads, and a loss's gradient
+# would be stored in float32 for having too many. A GPU computes it again for less.
+TILE_SETTINGS_ON_GPU = {
+    "realize_acc_reads_threshold": 24,
+    "realize_opcount_threshold": 100,
+    "realize_reads_threshold": 16,
+}
 
 # Ops that Inductor lowers to an expression per element, though ATen does not tag
 # them as pointwise.
@@ -143,10 +152,16 @@ def _is_elementwise(node: fx.Node) -> bool:
     return is_pointwise(node) or op in _ELEMENTWISE or str(op) in _ELEMENTWISE_PRIMS
 
 
+def _is_reduction(node: fx.Node) -> bool:
+    # After the partitioner, a pass for GPUs joins the two reductions of a softmax.
+    op = op_packet(node)
+    return op in _REDUCTIONS or str(op) == "prims.prepare_softmax_online"
+
+
 def _is_fusible(node: fx.Node) -> bool:
     return (
         _is_elementwise(node)
-        or op_packet(node) in _REDUCTIONS
+        or _is_reduction(node)
         or getattr(node.target, "is_view", False)
     )
 
@@ -158,7 +173,7 @@ def _calls_aten(node: fx.Node) -> bool:
 
 
 def _loop_length(node: fx.Node) -> int:
-    walked = node.all_input_nodes[0] if op_packet(node) in _REDUCTIONS else node
+    walked = node.all_input_nodes[0] if _is_reduction(node) else node
     return size_hint(walked.meta["val"].numel()) if is_tensor(walked) else 0
 
 
@@ -177,12 +192,15 @@ class _InlineLimits:
 
     loads: int
     ops: int
+    # Past this, it is stored if it has several.
+    shared_loads: int
 
     @classmethod
     def from_config(cls, on_cpu: bool) -> _InlineLimits:
         return cls(
             loads=realize_threshold(config, "acc_reads", on_cpu),
             ops=realize_threshold(config, "opcount", on_cpu),
+            shared_loads=config.realize_reads_threshold,
         )
 
 
@@ -200,10 +218,14 @@ class InductorModel(BackendModel):
         self._gpu_limits = _InlineLimits.from_config(on_cpu=False)
         self.reuses_operands = config.inplace_buffers
         self.reuses_saved = torch._functorch.config.donated_buffer
-        self._max_shared_loads = config.realize_reads_threshold
         # The loop is Python, and a generator's state cannot be set in a CUDA graph.
         self.runs_tiles = not (config.cpp_wrapper or config.fx_wrapper)
         self.replays_random_ops = self.runs_tiles and not config.triton.cudagraphs
+
+    def in_tiles(self) -> BackendModel:
+        with config.patch(TILE_SETTINGS_ON_GPU):
+            limits = _InlineLimits.from_config(on_cpu=False)
+        return self.using(_gpu_limits=limits)
 
     def copies_view(self, node: fx.Node) -> bool:
         # A convolution's gradient is stored in the shape that it was computed in. If
@@ -248,7 +270,7 @@ class InductorModel(BackendModel):
         return str(op_packet(node)) == "prims.inductor_random"
 
     def is_reduction(self, node: fx.Node) -> bool:
-        return op_packet(node) in _REDUCTIONS
+        return _is_reduction(node)
 
     def mask_of(self, node: fx.Node) -> fx.Node | None:
         if not self.is_computed_once(node):
@@ -275,7 +297,7 @@ class InductorModel(BackendModel):
         limits = self._cpu_limits if on_cpu else self._gpu_limits
         if num_loads > limits.loads or len(expression) > limits.ops:
             return False
-        if len(readers) > 1 and num_loads > self._max_shared_loads:
+        if len(readers) > 1 and num_loads > limits.shared_loads:
             return False
         if on_cpu and any(op_packet(inner) in _SLOW_ON_CPU for inner in expression):
             if len(readers) > 1 or any(_broadcasts(r, node) for r in readers):
@@ -283,7 +305,12 @@ class InductorModel(BackendModel):
         return all(_is_fusible(r) and not self.copies_view(r) for r in readers)
 
     def loops_differ(self, first: fx.Node, second: fx.Node) -> bool:
-        return _is_fusible(first) and _loop_length(first) != _loop_length(second)
+        # On a GPU the later one can join a reduction that the earlier one waits for.
+        return (
+            _is_fusible(first)
+            and _writes_on_cpu(first)
+            and _loop_length(first) != _loop_length(second)
+        )
 
     def is_kept_by_row(self, node: fx.Node, readers: Collection[fx.Node]) -> bool:
         # On the CPU, the loops of a softmax share their outer ones and a local buffer.
@@ -351,10 +378,21 @@ def _readers(node: fx.Node) -> Iterator[fx.Node]:
             yield user
 
 
+def _is_broadcast_for_attention(node: fx.Node) -> bool:
+    """Whether attention reads a view of ``node`` that repeats it, as over its heads."""
+    return any(
+        _is_broadcast_for_attention(user)
+        if is_view(user)
+        else op_packet(node) is aten.expand and "scaled_dot_product" in str(user.target)
+        for user in node.users
+    )
+
+
 def _store_once(node: fx.Node, channels_last: bool) -> None:
     readers, val = list(_readers(node)), node.meta["val"]
     is_shared = len(readers) > 1 and any(map(_calls_aten, readers))
-    if not (is_shared or any(r.target is aten.copy_.default for r in readers)):
+    is_written = any(reader.target is aten.copy_.default for reader in readers)
+    if not (is_shared or is_written or _is_broadcast_for_attention(node)):
         return
     is_convolved = any(op_packet(reader) in CONVOLUTIONS for reader in readers)
     if channels_last and (is_convolved or val.dim() == 4):

@@ -6,7 +6,8 @@ import warnings
 from typing import Any, TYPE_CHECKING
 
 from torch._higher_order_ops.tile_loop import Port, tile_loop
-from torch._inductor import ir
+from torch._inductor import config, ir
+from torch._inductor.activation_memory import TILE_SETTINGS_ON_GPU
 from torch._inductor.lowering import register_lowering
 from torch._inductor.utils import convert_shape_to_inductor
 from torch._inductor.virtualized import V
@@ -54,13 +55,14 @@ class TileLoop(ir.InvokeSubgraph):
         )
 
 
-def _lower_body(body: ir.Subgraph) -> None:
+def _lower_body(body: ir.Subgraph, device: torch.device) -> None:
     inputs = body.graph_module.graph.find_nodes(op="placeholder")
     examples = [node.meta["val"] for node in inputs]
     body.graph = V.graph.make_subgraph(body.graph_module, examples, body.name)
     # Those are positions among the inputs of the graph around it.
     body.graph.bw_donated_idxs = None
-    with V.set_graph_handler(body.graph):
+    settings = {} if device.type == "cpu" else TILE_SETTINGS_ON_GPU
+    with V.set_graph_handler(body.graph), config.patch(settings):
         body.graph.run(*examples)
 
 
@@ -93,9 +95,9 @@ def _lower_tile_loop(
     writes: Sequence[Any],
     operands: Sequence[Any],
 ) -> list[Any]:
-    if body.graph is None:
-        _lower_body(body)
     results = V.graph.current_node.meta["val"]
+    if body.graph is None:
+        _lower_body(body, results[0].device)
     loop = TileLoop(
         body,
         TileLoop.realize_input(length),

@@ -1,6 +1,7 @@
 """What differs between the releases of PyTorch that this package runs on."""
 
 import contextlib
+import os
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any
@@ -56,3 +57,11 @@ def realize_threshold(inductor_config: Any, what: str, on_cpu: bool) -> int:
     if on_cpu:
         return getattr(inductor_config, f"realize_cpu_{what}_threshold")
     return getattr(inductor_config, f"_realize_{what}_threshold_default")
+
+
+def cublas_scratch_bytes() -> int:
+    """What a matmul on CUDA allocates and frees. Until 2.15 its thread keeps that."""
+    is_kept = os.getenv("TORCH_CUBLAS_WORKSPACE_CACHE") == "1"
+    if is_kept or torch.__version__ < (2, 15) or not torch.cuda.is_available():
+        return 0
+    return torch.backends.cuda.cublas_workspace_size()

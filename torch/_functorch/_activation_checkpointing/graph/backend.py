@@ -9,7 +9,10 @@ from typing import Any, NamedTuple
 import torch
 import torch.utils._pytree as pytree
 from torch import fx
-from torch._functorch._activation_checkpointing.compat import size_hint
+from torch._functorch._activation_checkpointing.compat import (
+    cublas_scratch_bytes,
+    size_hint,
+)
 from torch._functorch._activation_checkpointing.graph.values import get_argument, LOOP
 
 
@@ -18,6 +21,7 @@ aten = torch.ops.aten
 _META_KEY = "activation_memory_backend"
 
 CONVOLUTIONS = (aten.convolution, aten.convolution_backward)
+MATMULS = (aten.addmm, aten.baddbmm, aten.bmm, aten.mm)
 
 # Scratch memory of ATen's CPU kernels, as a multiple of their first input.
 _CPU_SCRATCH: dict[object, float] = {
@@ -142,6 +146,8 @@ def _aten_scratch(node: fx.Node) -> int:
     op, scratch = op_packet(node), 0
     if op in _COPY_STRIDED_INPUTS:
         scratch = sum(tensor_bytes(val) for val in inputs if not is_contiguous(val))
+    if inputs[0].is_cuda and op in MATMULS:
+        scratch += cublas_scratch_bytes()
     if inputs[0].device.type != "cpu":
         return scratch
     result = node.meta.get("val")
@@ -209,6 +215,10 @@ class BackendModel:
         model = copy.copy(self)
         vars(model).update(attributes)
         return model
+
+    def in_tiles(self) -> "BackendModel":
+        """The model for the body of a ``tile_loop``."""
+        return self
 
     def attach(self, joint_module: fx.GraphModule) -> None:
         joint_module.meta[_META_KEY] = self
@@ -301,7 +311,7 @@ class BackendModel:
         return False
 
     def loops_differ(self, first: fx.Node, second: fx.Node) -> bool:
-        """Whether both are loops, of lengths that keep them from being fused."""
+        """Whether both are loops that are not fused, and run in the graph's order."""
         return False
 
     def is_kept_by_row(self, node: fx.Node, readers: Collection[fx.Node]) -> bool:

@@ -26,6 +26,7 @@ from torch._functorch._activation_checkpointing.graph.axis_rules import splits_o
 from torch._functorch._activation_checkpointing.graph.backend import (
     CONVOLUTIONS,
     is_pointwise,
+    MATMULS,
     op_packet,
     tensor_bytes,
 )
@@ -51,8 +52,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 aten = torch.ops.aten
-
-_MATMULS = (aten.addmm, aten.baddbmm, aten.bmm, aten.mm)
 
 # An op whose operands and results are smaller is left to the rules, unless it is a
 # convolution or attention, whose scratch can be many times their size.
@@ -145,6 +144,9 @@ def _measure(call: _Call) -> int | None:
             # Zeros do not suit every op, nor fewer rows. Neither may fail a compile.
             log.debug("The scratch of %s is left to the rules", call, exc_info=True)
             _measured[key] = None
+        if call.device.type == "cuda":
+            # Or the blocks of one probe after another would add up in the cache.
+            torch.cuda.empty_cache()
     return _measured[key]
 
 
@@ -184,12 +186,12 @@ def _is_worth_a_probe(node: fx.Node, backend: BackendModel) -> bool:
         t.layout != torch.strided or t.is_nested for t in tensors
     ):
         return False
-    is_expansive = is_costly(node) and op_packet(node) not in _MATMULS
+    is_expansive = is_costly(node) and op_packet(node) not in MATMULS
     if sum(map(tensor_bytes, tensors)) < _LEAST_BYTES and not is_expansive:
         return False
     first = max(tensors, key=tensor_bytes)
-    if op_packet(node) in _MATMULS and first.is_cuda:
-        # cuBLAS keeps one workspace for each thread, and would keep the probe's.
+    if op_packet(node) in MATMULS and first.is_cuda:
+        # cuBLAS may keep one workspace for each thread, and would keep the probe's.
         return False
     if first.is_cuda:
         # With benchmarking, cuDNN tries every kernel that fits the free memory.

@@ -186,7 +186,7 @@ def _workspace_bytes(tracer: _Tracer, backend: BackendModel) -> int:
     tiles = [tracer.parts[part] for part in copied if part.axis]
     inputs = graph.find_nodes(op="placeholder")
     freed = map(inputs.index, tiles) if backend.regions_free_operands else ()
-    running = peak_of_body(graph, backend, freed)
+    running = peak_of_body(graph, backend.in_tiles(), freed)
     # A sum in half precision is wider until the end, and the CPU widens its parts too.
     sums = [v for v, kind in region.exports.items() if kind in ("sum", "mean")]
     narrow = {v: storage_bytes(v) for v in sums if v.meta["val"].element_size() < 4}
