@@ -246,6 +246,10 @@ class InductorModel(BackendModel):
     def is_fusible(self, node: fx.Node) -> bool:
         return _is_fusible(node)
 
+    def ends_run(self, node: fx.Node) -> bool:
+        # On a GPU a scatter is a loop like any other, which fusion can move others past.
+        return not _is_fusible(node) and (_calls_aten(node) or _writes_on_cpu(node))
+
     def writes_into(self, node: fx.Node) -> list[fx.Node]:
         kwargs: Any = node.kwargs
         if op_packet(node) in _SCATTERS:

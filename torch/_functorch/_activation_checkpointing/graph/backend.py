@@ -270,6 +270,10 @@ class BackendModel:
         """Whether ``node`` can share a kernel with its neighbours."""
         return False
 
+    def ends_run(self, node: fx.Node) -> bool:
+        """Whether all that comes before ``node`` runs before all that comes after."""
+        return not self.is_fusible(node)
+
     def writes_into(self, node: fx.Node) -> list[fx.Node]:
         """The operands that ``node`` copies and changes, or just changes if it may."""
         return []

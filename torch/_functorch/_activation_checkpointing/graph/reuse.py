@@ -63,7 +63,7 @@ class _Phase:
         self.by_row: set[int] = set()
         # Kernels of one run may be fused, and then read their operands side by side.
         self.run_of = list(
-            accumulate(int(not backend.is_fusible(op.node)) for op in ops)
+            accumulate(int(backend.ends_run(op.node)) for op in ops)
         )
 
     def _aligned_loads(self, node: fx.Node) -> list[int]:
