@@ -199,6 +199,49 @@ Model.forward [0/0]      1       1         1.9 MiB          0%              0"""
             with self.assertRaisesRegex(ValueError, re.escape(repr(given))):
                 MemoryLimit(given)
 
+    def test_a_small_number_is_taken_to_lack_its_unit(self):
+        for given, advice in [
+            (24, '"24GiB"'),
+            ("80", '"80GiB"'),
+            (22.5, '"22.5GiB"'),
+            (0.85, '"85%"'),
+        ]:
+            with self.assertRaisesRegex(ValueError, advice):
+                MemoryLimit(given)
+        with self.assertRaisesRegex(torch.OutOfMemoryError, "of 24 B cannot be met"):
+            train(compiled(depth=1), [8], MemoryLimit("24B"))
+
+    @parametrize("closure", [False, True])
+    def test_refusal_names_the_optimizer_if_that_sets_the_peak(self, closure):
+        def run(length=8, **kind):
+            model = compiled(width=128, depth=2)
+            optimizer = torch.optim.AdamW(model.parameters(), **kind)
+            limit = MemoryLimit(int(4.6 * sum(x.nbytes for x in model.parameters())))
+            for _ in range(3):
+                with limit:
+                    if closure:
+                        optimizer.step(lambda: model(tokens(length)).backward())
+                    else:
+                        model(tokens(length)).backward()
+                        optimizer.step()
+                    optimizer.zero_grad()
+
+        advice = r"(?s)optimizer's step +1.1 MiB.*fused=True"
+        self.assertRaisesRegex(torch.OutOfMemoryError, advice, run, foreach=True)
+        run(fused=True)
+        # Here the batch sets it.
+        advice = "(?s)^(?!.*optimizer's).*smaller batch"
+        self.assertRaisesRegex(torch.OutOfMemoryError, advice, run, 8192, foreach=True)
+
+    def test_a_compiled_optimizer_steps_as_it_does_without_a_limit(self):
+        def losses(limit):
+            model = compiled(depth=1)
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+            update = torch.compile(optimizer.step, backend="aot_eager")
+            return train(model, [8] * 4, limit, update=update).losses
+
+        self.assertEqual(losses(MemoryLimit("1GiB")), losses(None))
+
     def test_limits_do_not_nest(self):
         with MemoryLimit("1GiB"), self.assertRaisesRegex(RuntimeError, "already"):
             MemoryLimit("1GiB").__enter__()

@@ -15,14 +15,24 @@ from torch.utils._memory_limit.loop import device_of_weights, Loop
 
 __all__ = ["MemoryLimit"]
 
+# No step fits in so few bytes, so a number up to this lacks its unit.
+_MOST_WITHOUT_UNIT = 1024
+
 
 def _read_limit(limit: int | float | str) -> tuple[int, float]:
     """A number of bytes, or else a share of the device."""
-    pattern = r"\s*(\d+\.?\d*|\.\d+)\s*%\s*"
-    if isinstance(limit, str) and (match := re.fullmatch(pattern, limit)):
-        if not 0 < float(match[1]) <= 100:
+    if match := re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*(%?)\s*", str(limit)):
+        number = float(match[1])
+        if match[2]:
+            if 0 < number <= 100:
+                return 0, number / 100
             raise ValueError(f"MemoryLimit: {limit!r} is not above 0% and up to 100%")
-        return 0, float(match[1]) / 100
+        if 0 < number <= _MOST_WITHOUT_UNIT:
+            share = f"{100 * number:g}%" if number <= 1 else "90%"
+            raise ValueError(
+                f"MemoryLimit: {limit!r} has no unit, and would be bytes. Write "
+                f'"{number:g}GiB" for a size, or "{share}" for a share of the device.'
+            )
     try:
         return parse_bytes(limit), 0
     except ValueError as error:
@@ -44,7 +54,8 @@ class MemoryLimit:
 
     Args:
         limit (int or str): bytes, a size such as ``"70GiB"``, or a share of the
-            device's memory such as ``"90%"``.
+            device's memory such as ``"90%"``. If the device has less to give, the step
+            keeps to that, with a warning.
         device (torch.device or str, optional): the device to limit. Default: the
             accelerator that holds the parameters at the first step, or else the CPU.
         strict (bool, optional): if ``False``, a limit that cannot be met gives a
@@ -91,7 +102,8 @@ class MemoryLimit:
     def __enter__(self) -> Self:
         if hooks.active_loop is not None:
             raise RuntimeError("MemoryLimit: a step under a limit is already running")
-        if self._loop is None:
+        # A batch size finder tries again, and the refused sizes must not be planned for.
+        if self._loop is None or self._loop.has_refused:
             device = self._device or device_of_weights()
             nbytes = self._nbytes or int(self._share * allocator.total_bytes(device))
             self._loop = Loop(device, nbytes, self._strict)

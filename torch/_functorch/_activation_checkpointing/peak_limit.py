@@ -5,6 +5,7 @@ import numbers
 import re
 from fractions import Fraction
 
+import torch
 from torch._functorch import config
 
 
@@ -58,3 +59,11 @@ def get_peak_limit() -> int | None:
             f"solver is {solver!r}, which knows saved bytes but not the peak."
         )
     return nbytes
+
+
+def as_out_of_memory(device: torch.device) -> str:
+    """The sentence that ends a refusal. Batch size finders go by an error's words."""
+    error = "CUDA out of memory"
+    if device.type != "cuda":
+        error = "DefaultCPUAllocator: can't allocate memory"
+    return f'Like "{error}", this counts as running out of memory.'

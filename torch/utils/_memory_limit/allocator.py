@@ -30,3 +30,20 @@ def total_bytes(device: torch.device) -> int:
     if device.type == "cpu":
         return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     return torch.get_device_module(device).get_device_properties(device).total_memory
+
+
+def obtainable_bytes(device: torch.device) -> int | None:
+    """The most that the allocator could hold now, if the device says."""
+    module = torch.get_device_module(device)
+    if not hasattr(module, "mem_get_info"):
+        return None
+    # Neither the driver's own memory nor that of other processes is free.
+    free_bytes, total = module.mem_get_info(device)
+    share = getattr(module, "get_per_process_memory_fraction", lambda _: 1)(device)
+    return min(free_bytes + module.memory_reserved(device), int(share * total))
+
+
+def release_cache(device: torch.device) -> None:
+    """Give back the free blocks, whose sizes suit the plans that ran so far."""
+    if hasattr(module := torch.get_device_module(device), "empty_cache"):
+        module.empty_cache()

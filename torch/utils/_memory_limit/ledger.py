@@ -25,6 +25,7 @@ class Kind(enum.Enum):
     OTHER = "other tensors from before the step"
     UNSEEN = "workspaces and rounding"
     EAGER = "eager code, and inputs and outputs of graphs"
+    UPDATE = "temporaries of the optimizer's step"
     WORKING = "working memory of the running graph"
 
 

@@ -15,8 +15,9 @@ from typing import Any, TYPE_CHECKING
 
 import torch
 from torch._functorch._activation_checkpointing.graph.scratch import ScratchProbe
+from torch._functorch._activation_checkpointing.peak_limit import as_out_of_memory
 from torch._functorch._activation_checkpointing.summary import format_bytes
-from torch.utils._memory_limit import hooks, report
+from torch.utils._memory_limit import allocator, hooks, report
 from torch.utils._memory_limit.allocate import Allocation, Options
 from torch.utils._memory_limit.graphs import Graph
 from torch.utils._memory_limit.ledger import Census, Kind, Ledger, storages_of
@@ -42,12 +43,13 @@ _STRANDED = 0.03, 0.1
 class Loop:
     def __init__(self, device: torch.device, limit_bytes: int, strict: bool) -> None:
         self.device, self.limit_bytes, self._strict = device, limit_bytes, strict
+        self._asked_bytes = limit_bytes
         self.graphs: list[Graph] = []
         self.meter: Meter | None = None
         # That of the measured steps since the plans last changed.
         self.peak: Snapshot | None = None
         self.steps = self.weight_bytes = self.stranded_bytes = 0
-        self.in_step = self.surprised = self.ran_planned = False
+        self.in_step = self.surprised = self.ran_planned = self.has_refused = False
         self.notes: dict[str, str] = {}
 
         self._ledger, self._points, self._ranks = Ledger(device), Points(), Ranks()
@@ -99,7 +101,20 @@ class Loop:
             self._steps_to_measure = _STEPS_TO_MEASURE
         self.surprised = False
 
+    def _keep_to_device(self) -> None:
+        """Libraries take memory as they load, so each measured step asks again."""
+        obtainable_bytes = allocator.obtainable_bytes(self.device)
+        self.limit_bytes = min(self._asked_bytes, obtainable_bytes or self._asked_bytes)
+        if self.limit_bytes < self._asked_bytes:
+            self._warn(
+                "device",
+                f"MemoryLimit: {self.device} can give this process only "
+                f"{format_bytes(self.limit_bytes)}, so that is the limit in place of "
+                f"{format_bytes(self._asked_bytes)}.",
+            )
+
     def _new_meter(self) -> Meter:
+        self._keep_to_device()
         census = Census.take()
         self._optimizers.update(census.optimizers)
         self._state_entries = self._count_state()
@@ -155,7 +170,8 @@ class Loop:
         if len(messages) > 1:
             message = own_message or f"On rank {rank}: {message}"
         if self._strict:
-            raise torch.OutOfMemoryError(message)
+            self.has_refused = True
+            raise torch.OutOfMemoryError(f"{message}\n{as_out_of_memory(self.device)}")
         self._warn("over", message)
 
     def _warn(self, subject: str, message: str) -> None:

@@ -16,6 +16,10 @@ from typing import Any, NamedTuple, TYPE_CHECKING
 
 import torch
 from torch._functorch._activation_checkpointing.peak.frontier import Heights
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 from torch.utils._memory_limit import allocator
 from torch.utils._memory_limit.ledger import Kind, storages_of
 from torch.utils._memory_limit.nodes import backward_node
@@ -41,7 +45,7 @@ _HEAVY_OPS = (
     aten.convolution.default,
     aten.mm.default,
 )
-_FIXED = Kind.WEIGHTS, Kind.OPTIMIZER, Kind.OTHER, Kind.UNSEEN
+_FIXED = Kind.WEIGHTS, Kind.OPTIMIZER, Kind.OTHER, Kind.UNSEEN, Kind.UPDATE
 
 
 class Snapshot(NamedTuple):
@@ -82,7 +86,7 @@ class Meter:
 
         self._pending: dict[_Call, None] = {}
         self._running: _Call | None = None
-        self._in_backward = self._is_open = False
+        self._in_backward = self._is_open = self._in_optimizer = False
         self._made: list[Entry] = []
         # The calls that the current interval depends on, the running one last.
         self._calls: list[_Call] = []
@@ -102,7 +106,11 @@ class Meter:
         self._is_open = True
         self._begin(None)
         try:
-            with self._watcher.watching():
+            with (
+                self._watcher.watching(),
+                register_optimizer_step_pre_hook(lambda *_: self._note_optimizer(True)),
+                register_optimizer_step_post_hook(lambda *_: self._note_optimizer(False)),
+            ):
                 yield
             self._end()
             self._assign_state()
@@ -111,8 +119,19 @@ class Meter:
             self._pending.clear()
             self._producers.clear()
 
+    @torch.compiler.disable
+    def _note_optimizer(self, is_stepping: bool) -> None:
+        self._in_optimizer = is_stepping
+
+    def _owner_of_new(self) -> Kind:
+        if self._running:
+            return Kind.WORKING
+        # A step that is given a closure runs forward and backward too.
+        updates = self._in_optimizer and not (torch.is_grad_enabled() or _in_backward())
+        return Kind.UPDATE if updates else Kind.EAGER
+
     def allocated(self, values: Iterable[Any]) -> None:
-        owner = Kind.WORKING if self._running else Kind.EAGER
+        owner = self._owner_of_new()
         for storage in storages_of(values):
             is_new = storage._cdata not in self._ledger.entries
             entry = self._ledger.note(storage, owner)

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 
 _MODULES_SHOWN = 6
+# The least share of a peak that is worth advice.
+_NOTABLE = 0.01
 _ALWAYS_SHOWN = Kind.WEIGHTS, Kind.OPTIMIZER, Kind.GRADIENTS, Kind.EAGER
 
 
@@ -111,4 +113,11 @@ def refusal(loop: Loop, lowest: Snapshot) -> str:
         f"the lowest total is {format_bytes(lowest.nbytes)} ({lowest.nbytes} bytes)."
     )
     advice = "Raise the limit, use a smaller batch, or pass strict=False to go on."
+    if lowest.bytes_of[Kind.UPDATE] > _NOTABLE * lowest.nbytes:
+        advice = (
+            "The temporaries of the optimizer's step set this peak, and a smaller batch "
+            "will not lower it. With foreach=True, the default on CUDA, they are as large "
+            "as the parameters. Give the optimizer fused=True, which needs none, or else "
+            "foreach=False. Or raise the limit, or pass strict=False to go on."
+        )
     return "\n".join([head, *_columns(list(_composition(loop, lowest))), advice])

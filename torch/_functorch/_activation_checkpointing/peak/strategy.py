@@ -6,9 +6,14 @@ import time
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from torch._functorch._activation_checkpointing.graph.values import EXPECTED_ABSENT
+import torch
+from torch._functorch._activation_checkpointing.graph.values import (
+    EXPECTED_ABSENT,
+    is_tensor,
+)
 from torch._functorch._activation_checkpointing.peak.ladder import Ladder
 from torch._functorch._activation_checkpointing.peak.liveness import predict_peak
+from torch._functorch._activation_checkpointing.peak_limit import as_out_of_memory
 from torch._functorch._activation_checkpointing.plan import Plan
 
 
@@ -31,6 +36,11 @@ def default_fits(problem: Problem, limit_bytes: int | None) -> bool:
 def _returns_more_than_needed(problem: Problem) -> bool:
     inputs = problem.joint_graph.find_nodes(op="placeholder")
     return any(node.meta.get(EXPECTED_ABSENT) for node in inputs)
+
+
+def _device(problem: Problem) -> torch.device:
+    devices = (n.meta["val"].device for n in problem.joint_graph.nodes if is_tensor(n))
+    return next((x for x in devices if x.type != "cpu"), torch.device("cpu"))
 
 
 def plan_for_peak(problem: Problem, target: Target, may_rewrite: bool = True) -> Plan:
@@ -70,7 +80,8 @@ def plan_for_peak(problem: Problem, target: Target, may_rewrite: bool = True) ->
             f"peak reachable for this graph is {lowest_bytes} bytes "
             f"({lowest_bytes / 2**20:.1f} MiB), parameter gradients included. "
             "Raise the limit or use smaller inputs"
-            + ("." if target.tiling else ", or set activation_memory_tiling = True.")
+            + (". " if target.tiling else ", or set activation_memory_tiling = True. ")
+            + as_out_of_memory(_device(problem))
         )
         refusal.lowest_bytes = lowest_bytes
         raise refusal
