@@ -63,11 +63,13 @@ def train(name, precision, backend, device, steps, limit=None):
     weights, autocast, _ = PRECISIONS[precision]
     model, batch = build(name)
     model.to(device, weights)
+    kind = torch.device(device).type
+    # On a GPU, enough rows to dwarf workspaces and the allocator's rounding.
+    copies = 1 if kind == "cpu" else 256
     batch = {
-        key: x.to(device, weights if x.is_floating_point() else None)
+        key: torch.cat([x] * copies).to(device, weights if x.is_floating_point() else None)
         for key, x in batch.items()
     }
-    kind = torch.device(device).type
     optimizer = torch.optim.SGD(model.parameters(), lr=0)
     scaler = torch.GradScaler(kind, 2**10, enabled=autocast is torch.float16)
     loss_of = torch.compile(lambda: model(**batch).loss, backend=backend)

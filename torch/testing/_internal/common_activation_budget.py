@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import os
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,6 +16,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.debugging import boxed_nop
 from torch._functorch import config, partitioners
 from torch._functorch._activation_checkpointing.plan import Plan, register_plan_observer
+from torch._functorch._activation_checkpointing.tiles.fallback import TilingWarning
 from torch._logging import warning_once
 from torch.testing._internal.common_utils import TestCase
 from torch.utils._activation_benchmark.measure import relative_error
@@ -181,6 +183,10 @@ class BudgetTestCase(TestCase):
     def setUp(self) -> None:
         super().setUp()
         warning_once.cache_clear()
+        stack = contextlib.ExitStack()
+        self.addCleanup(stack.close)
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("error", TilingWarning)
 
     def assertSameStep(self, actual: Step, expected: Step) -> None:
         self.assertEqual(actual.loss, expected.loss)

@@ -10,8 +10,8 @@ excludes
 * ops that a selective checkpoint policy marks ``MUST_SAVE``;
 * values that a comparison or a choice rests on, where a rebuilt one could differ in
   its last bits. ``decisions.py`` finds them;
-* reads of an input that forward goes on to mutate. Backward gets a value derived
-  from it, or a copy taken before the mutation.
+* reads of an input that forward goes on to mutate, or that the caller may. Backward
+  gets a value derived from it, or a copy taken before the mutation.
 
 ``solve_min_cut`` keeps to the rule. ``make_safe`` and ``snapshot_mutated_inputs``
 hold every plan to it, however the plan was made.
