@@ -28,6 +28,8 @@ SMALL = {
     "eos_token_id": 3,
     **dict.fromkeys(["cls_token_id", "sep_token_id"], 2),
     "use_cache": False,
+    # Or the first call would set it, and the second compile again.
+    "problem_type": "single_label_classification",
 }
 
 

@@ -1,15 +1,18 @@
 # Owner(s): ["module: functorch"]
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch._functorch._activation_checkpointing.graph import scratch
 from torch._functorch._activation_checkpointing.graph.backend import BackendModel
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.attention import sdpa_kernel, SDPBackend
 from torch.testing._internal.common_activation_budget import BudgetTestCase
 from torch.testing._internal.common_activation_peak import plan_and_measure
 from torch.testing._internal.common_device_type import (
     instantiate_device_type_tests,
     onlyCPU,
+    onlyCUDA,
 )
 from torch.testing._internal.common_utils import parametrize, run_tests
 from torch.utils._activation_benchmark.measure import peak_bytes
@@ -103,6 +106,40 @@ class TestScratch(BudgetTestCase):
         self.assertNotEqual(expected, NO_RULE)
         node.meta[key] = value
         self.assertEqual(self.probed(node), expected)
+
+    @onlyCUDA
+    @parametrize(
+        "kernel,dtype,shape,key_heads",
+        [
+            ("EFFICIENT_ATTENTION", torch.float32, (512, 4, 72, 8), 4),
+            ("EFFICIENT_ATTENTION", torch.bfloat16, (16, 12, 500, 64), 12),
+            ("EFFICIENT_ATTENTION", torch.bfloat16, (2, 32, 2048, 128), 32),
+            ("FLASH_ATTENTION", torch.bfloat16, (16, 12, 500, 64), 12),
+            ("FLASH_ATTENTION", torch.bfloat16, (2, 32, 2048, 128), 8),
+        ],
+        name_fn=lambda kernel, _, shape, __: f"{kernel.lower()}_{shape[-1]}",
+    )
+    def test_rule_for_attention_is_the_allocators(
+        self, device, kernel, dtype, shape, key_heads
+    ):
+        def heads(count):
+            size = shape[0], shape[2], count, shape[3]
+            return torch.ones(size, device=device, dtype=dtype).transpose(1, 2)
+
+        def attend(*qkv):
+            with sdpa_kernel(getattr(SDPBackend, kernel)):
+                return F.scaled_dot_product_attention(*qkv, enable_gqa=key_heads < shape[1])
+
+        qkv = [heads(n).requires_grad_() for n in (shape[1], key_heads, key_heads)]
+        result, gradient = attend(*qkv), heads(shape[1])
+        peak = peak_bytes(lambda: torch.autograd.grad(result, qkv, gradient), device)
+        graph = make_fx(
+            lambda g, *qkv: torch.autograd.grad(attend(*qkv), qkv, g),
+            tracing_mode="fake",
+        )(gradient, *qkv).graph
+        (node,) = (n for n in graph.nodes if "attention_backward" in str(n.target))
+        predicted = BackendModel().workspace_bytes(node) + sum(x.nbytes for x in qkv)
+        self.assertEqual(predicted, peak, rtol=0.05, atol=0)
 
     def test_a_random_op_is_not_run(self, device):
         x = torch.ones(256, 256, device=device)

@@ -22,6 +22,10 @@ _META_KEY = "activation_memory_backend"
 
 CONVOLUTIONS = (aten.convolution, aten.convolution_backward)
 MATMULS = (aten.addmm, aten.baddbmm, aten.bmm, aten.mm)
+_ATTENTION_GRADIENTS = (
+    aten._scaled_dot_product_efficient_attention_backward,
+    aten._scaled_dot_product_flash_attention_backward,
+)
 
 # Scratch memory of ATen's CPU kernels, as a multiple of their first input.
 _CPU_SCRATCH: dict[object, float] = {
@@ -132,6 +136,25 @@ def _scan_scratch(node: fx.Node) -> int:
     return sum(numel * (2 * itemsize + 8) for numel, itemsize in steps)
 
 
+def _attention_scratch(node: fx.Node) -> int:
+    """
+    CUDA's backward sums the queries' gradient in float32, in whole blocks. These ops are
+    tagged as random, so no probe runs them.
+    """
+    query, key = (get_argument(node, name).meta["val"] for name in ("query", "key"))
+    batch, heads, length, width = _shape(query)
+    groups = heads // size_hint(key.shape[1])
+    if op_packet(node) is aten._scaled_dot_product_flash_attention_backward:
+        rows, columns = 128, 32
+        # With grouped queries, each head first has its own gradient of keys and values.
+        expanded = 2 * groups * tensor_bytes(key) if groups > 1 else 0
+    else:
+        rows = columns = 64 if width <= 64 else 128
+        expanded = 0
+    padded = (length + -length % rows) * (width + -width % columns)
+    return 4 * batch * heads * padded + expanded
+
+
 def _aten_scratch(node: fx.Node) -> int:
     if node.target is torch.ops.higher_order.scan:
         return _scan_scratch(node)
@@ -148,6 +171,8 @@ def _aten_scratch(node: fx.Node) -> int:
         scratch = sum(tensor_bytes(val) for val in inputs if not is_contiguous(val))
     if inputs[0].is_cuda and op in MATMULS:
         scratch += cublas_scratch_bytes()
+    if inputs[0].is_cuda and op in _ATTENTION_GRADIENTS:
+        scratch += _attention_scratch(node)
     if inputs[0].device.type != "cpu":
         return scratch
     result = node.meta.get("val")
