@@ -148,6 +148,23 @@ class TestChangingInputs(MemoryLimitTestCase):
         step = run_step(Lookup("buffer", rows), [torch.randn(1024, 16)], 0.0)
         self.assertEqual(step.saved_bytes, [saved_bytes])
 
+    def test_an_input_that_is_a_leaf_makes_no_weight_of_a_buffer(self):
+        class Shifting(Stack):
+            def __init__(self):
+                super().__init__(depth=1)
+                self.table = nn.Buffer(torch.randn(16, 16))
+
+            def forward(self, x):
+                return super().forward(x + x.detach() @ self.table)
+
+        step = run_step(Shifting(), [torch.randn(1024, 16, requires_grad=True)], 0.0)
+        self.assertEqual(step.saved_bytes, [16 * 16 * 4])
+
+    def test_the_base_of_an_adapter_is_not_copied(self):
+        model = Stack().requires_grad_(False)
+        model.layers[1].bias.requires_grad_()
+        self.assertEqual(run_step(model, [torch.randn(1024, 16)], 0.0).saved_bytes, [0])
+
     @parametrize("trains", [True, False])
     def test_weights_are_not_copied_under_autocast(self, trains):
         class Cast(Stack):

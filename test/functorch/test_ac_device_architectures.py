@@ -131,6 +131,8 @@ class TestArchitectures(MemoryLimitTestCase):
         if steps is None:
             print(f"{case} needs {(nbytes - plain.start_bytes) / step_bytes:.0%}")
             self.assertLess(nbytes, plain.peak_bytes)
+            # A caching allocator's blocks round differently from run to run.
+            nbytes += 0 if device == "cpu" else nbytes // 32
             steps = self.train_within(nbytes, *case)
 
         if has_values(device):

@@ -176,7 +176,7 @@ class TestRandomPrograms(MemoryLimitTestCase):
         others = references(program, backend, measure=True)
         expected = next(others)
 
-        def run_within(nbytes):
+        def run_within(nbytes, program=program):
             with budget_config(1.0, "peak_aware", activation_memory_peak_limit=nbytes):
                 return run(program, backend, measure=True)
 
@@ -187,11 +187,15 @@ class TestRandomPrograms(MemoryLimitTestCase):
             if not isinstance(error.inner_exception, LimitOutOfReach):
                 raise
             actual = run_within(lowest_bytes := lowest_in(error))
+            witness, peak = program, actual.peak
+            if program.output == "unused":  # The plan must have room for its gradient.
+                witness = replace(program, output="used")
+                peak = run_within(lowest_bytes, witness).peak
             self.assertRightlyRefused(
                 program,
                 limit_bytes,
-                our_plan=actual.peak,
-                checkpoint=run(by_hand(program), None, measure=True).peak,
+                our_plan=peak,
+                checkpoint=run(by_hand(witness), None, measure=True).peak,
             )
             limit_bytes = lowest_bytes
         self.assertSameRun(program, actual, itertools.chain([expected], others))

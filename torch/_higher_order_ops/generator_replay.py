@@ -11,6 +11,7 @@ none and a state can be larger than an op's result.
 from __future__ import annotations
 
 import collections
+import ctypes
 import itertools
 import random
 import sys
@@ -37,17 +38,24 @@ _MOST_HOOKED = 4096
 _hooked: collections.deque[int] = collections.deque()
 
 
+def _generator_of(name: str) -> tuple[Any, tuple[torch.device, ...]]:
+    """The module that has a device's ``get_rng_state``, and its arguments."""
+    device = torch.device(name)
+    if device.type == "cpu":
+        return torch, ()
+    return torch.get_device_module(device), (device,)
+
+
 def _get_state(name: str) -> Any:
-    """As plain data, which ``==`` compares."""
+    """In a form that ``==`` compares, and quickly: this runs twice for each call."""
     if name == "random":
         return random.getstate()
     if name == "numpy.random":
         kind, keys, *rest = sys.modules[name].get_state()
-        return kind, keys.tolist(), *rest
-    if name == "cpu":
-        return torch.get_rng_state().tolist()
-    device = torch.device(name)
-    return torch.get_device_module(device).get_rng_state(device).tolist()
+        return kind, keys.data, *rest
+    module, args = _generator_of(name)
+    state = module.get_rng_state(*args)
+    return ctypes.string_at(state.data_ptr(), state.nbytes)
 
 
 def _set_state(name: str, state: Any) -> None:
@@ -56,12 +64,9 @@ def _set_state(name: str, state: Any) -> None:
     elif name == "numpy.random":
         sys.modules[name].set_state(state)
     else:
-        device = torch.device(name)
-        state = torch.tensor(state, dtype=torch.uint8, device="cpu")
-        if name == "cpu":
-            torch.set_rng_state(state)
-        else:
-            torch.get_device_module(device).set_rng_state(state, device)
+        module, args = _generator_of(name)
+        state = torch.frombuffer(bytearray(state), dtype=torch.uint8)
+        module.set_rng_state(state, *args)
 
 
 def _read(names: Iterable[str]) -> dict[str, Any]:
@@ -103,6 +108,7 @@ class RunAndSaveGenerators(HigherOrderOperator):
     def __init__(self) -> None:
         super().__init__("run_and_save_generators", cacheable=True)
 
+    @torch._disable_dynamo
     # pyrefly: ignore [bad-override]
     def __call__(
         self, devices: Sequence[str], op: OpOverload, /, *args: Any, **kwargs: Any
@@ -124,6 +130,7 @@ class RunWithGenerators(HigherOrderOperator):
         super().__init__("run_with_generators", cacheable=True)
 
     # A backend takes the first tensor's device for the op's, so the ticket comes last.
+    @torch._disable_dynamo
     # pyrefly: ignore [bad-override]
     def __call__(self, op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
         *operands, ticket = args

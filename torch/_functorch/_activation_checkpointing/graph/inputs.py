@@ -10,6 +10,7 @@ Copies of everything would undo the plan. These are taken not to change, unless 
 are bytes to spare for them:
 
 * parameters that get a gradient. They are the optimizer's, which comes after backward;
+* frozen parameters, if gradients flow through some of them, as under LoRA;
 * arguments, such as a mask or a position bias that every layer is given.
 
 Nor does a weight that the default plan saves in another form, cast or dequantized.
@@ -20,6 +21,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 import torch
+from torch._functorch._activation_checkpointing.graph.flops import is_costly
 from torch._functorch._activation_checkpointing.graph.phases import closure
 from torch._functorch._activation_checkpointing.graph.values import (
     backward_needs,
@@ -45,6 +47,10 @@ def _is_packed(node: fx.Node) -> bool:
     return val.element_size() == 1 or not (val.is_floating_point() or val.is_complex())
 
 
+def _is_frozen_matrix(node: fx.Node) -> bool:
+    return node.meta.get(PARAMETER) is False and node.meta["val"].dim() > 1
+
+
 class Inputs:
     """The inputs of a joint graph, as far as its default plan leaves them free."""
 
@@ -52,27 +58,28 @@ class Inputs:
         tensors = OrderedSet(filter(is_tensor, node_info.inputs))
         static = getattr(node_info, "static_lifetime_input_nodes", ())
         # What belongs to a module: its parameters, buffers and other tensors.
-        self._state = OrderedSet(
-            node for node in tensors if node in static or PARAMETER in node.meta
-        )
+        self._state = OrderedSet(node for node in tensors if node in static)
         saved = backward_needs(node_info, default_saved).saved
         roots = OrderedSet(map(storage_root, filter(is_tensor, saved)))
-        from_arguments = closure(
-            tensors - self._state, lambda n: (u for u in n.users if not is_sym_node(u))
+        activations = closure(
+            [*tensors - self._state, *filter(is_costly, node_info.required_fw_nodes)],
+            lambda node: (user for user in node.users if not is_sym_node(user)),
         )
         taken = OrderedSet(roots)
-        for root in roots - from_arguments:
+        for root in roots - activations:
             sources = closure([root], lambda n: n.all_input_nodes) & self._state
             if any(PARAMETER in node.meta or _is_packed(node) for node in sources):
                 taken |= sources
+        self._adapts = any(map(_is_frozen_matrix, taken))
         needed = OrderedSet(backward_needs(node_info, ()).saved)
         self._free = [node for node in (tensors & needed) - taken if _can_copy(node)]
 
     def protect_state(self) -> None:
-        """Mark the buffers, and the tables and matrices that get no gradient."""
+        """Mark the buffers, and a frozen teacher's or codebook's matrices."""
         for node in filter(self._state.__contains__, self._free):
-            trained = node.meta.get(PARAMETER)
-            if trained is None or (not trained and node.meta["val"].dim() > 1):
+            if PARAMETER not in node.meta or (
+                _is_frozen_matrix(node) and not self._adapts
+            ):
                 node.meta[CHANGED_NEXT] = True
 
     def protect_small(self, spare_bytes: int, among: Callable[[fx.Node], bool]) -> None:
