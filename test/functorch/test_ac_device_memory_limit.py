@@ -1,7 +1,12 @@
 # Owner(s): ["module: functorch"]
+import warnings
+
 import torch
 from torch.testing._internal.common_activation_budget import has_values
-from torch.testing._internal.common_device_type import instantiate_device_type_tests
+from torch.testing._internal.common_device_type import (
+    instantiate_device_type_tests,
+    onlyCUDA,
+)
 from torch.testing._internal.common_memory_limit import (
     a_third_of_the_way,
     MemoryLimitTestCase,
@@ -39,6 +44,58 @@ class TestMemoryLimit(MemoryLimitTestCase):
             with MemoryLimit("90%"):
                 model(tokens(8, device)).backward()
             self.assertGreaterEqual(torch.cuda.max_memory_allocated(device), 2 * nbytes)
+
+    @onlyCUDA
+    @parametrize("short_by", ["tensor", "fraction"])
+    def test_limit_above_the_card_trains_within_it_and_warns_once(
+        self, device, short_by
+    ):
+        # The default plan needs twice what is left.
+        left_bytes, total_bytes = 2**33, torch.cuda.mem_get_info(device)[1]
+        torch.cuda.empty_cache()
+        if short_by == "tensor":
+            nbytes = torch.cuda.mem_get_info(device)[0] - left_bytes
+            self.ballast = torch.empty(nbytes, dtype=torch.uint8, device=device)
+            self.addCleanup(torch.cuda.empty_cache)
+            self.addCleanup(delattr, self, "ballast")
+        else:
+            share = (torch.cuda.memory_reserved(device) + left_bytes) / total_bytes
+            torch.cuda.set_per_process_memory_fraction(share, device)
+            self.addCleanup(torch.cuda.set_per_process_memory_fraction, 1.0, device)
+        model = torch.compile(Model(depth=2).to(device), backend="aot_eager")
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            limit = MemoryLimit(total_bytes + 2**31)
+            for _ in range(5):
+                with limit:
+                    model(tokens(2**22, device)).backward()
+        ours = [w.filename for w in caught if "give this process" in str(w.message)]
+        self.assertEqual(ours, [__file__])
+        self.assertTrue(limit.settled)
+
+    @onlyCUDA
+    def test_a_measured_step_gives_back_free_blocks_before_it_exceeds(self, device):
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)
+        nbytes = torch.cuda.memory_reserved(device) + 2**30
+        with MemoryLimit(nbytes, device):
+            # No block that is freed suits the next size.
+            for mib in range(300, 900, 100):
+                torch.empty(mib * 2**20, dtype=torch.uint8, device=device)
+        self.assertLessEqual(torch.cuda.max_memory_reserved(device), nbytes)
+        self.assertEqual(torch.cuda.get_per_process_memory_fraction(device), 1)
+
+    @onlyCUDA
+    def test_an_op_that_exceeds_the_limit_still_runs_and_draws_once(self, device):
+        def state_after_a_draw():
+            torch.manual_seed(0)
+            torch.rand(2**28, device=device)
+            return torch.cuda.get_rng_state(device)
+
+        expected = state_after_a_draw()
+        with self.assertWarnsRegex(UserWarning, "cannot be met"):
+            with MemoryLimit("512MiB", device, strict=False):
+                self.assertEqual(state_after_a_draw(), expected)
 
 
 instantiate_device_type_tests(TestMemoryLimit, globals(), only_for=("cpu", "cuda"))

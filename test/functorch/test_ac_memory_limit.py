@@ -115,13 +115,14 @@ class TestLoops(MemoryLimitTestCase):
         def statistics(device):
             live = limit._loop._ledger
             nbytes = sum(entry.nbytes for entry in live.entries.values()) + held
-            return allocator.Statistics(nbytes, 2**40, 2**19)
+            peak = limit._loop.meter.peak.nbytes
+            return allocator.Statistics(nbytes, 2**40, max(peak, nbytes) + 2**20)
 
         limit = MemoryLimit(5 * 2**20)
         with mock.patch.object(allocator, "statistics", statistics):
             run = train(compiled(depth=3), [1024] * 4, limit)
-        self.assertLessEqual(max(run.peaks), 5 * 2**20 - held - 2**19)
-        self.assertRegex(str(limit), r"left for the allocator +512.0 KiB")
+        self.assertLessEqual(max(run.peaks), 5 * 2**20 - held - 2**20)
+        self.assertRegex(str(limit), r"left for the allocator +1.0 MiB")
         self.assertRegex(str(limit), r"workspaces and rounding +1.0 MiB")
 
 

@@ -8,6 +8,7 @@
     python run.py planning --stock-partitioners unpatched/partitioners.py
     python run.py report activation_memory.csv --plot peak.png
     python run.py step-time --only llama
+    python run.py steps --limit 70GiB
 
 Each command has its own --help.
 """
@@ -22,6 +23,7 @@ import loop
 import planning
 import report
 import step_time
+import steps
 from common import UsageError
 
 
@@ -34,6 +36,7 @@ def main(argv: list[str]) -> int:
         "planning": planning.main,
         "report": report.main,
         "step-time": step_time.main,
+        "steps": steps.main,
     }
     try:
         if argv and argv[0] in commands:

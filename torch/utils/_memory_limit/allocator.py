@@ -1,17 +1,23 @@
-"""What a device says about its own memory."""
+"""What a device says about its own memory, and what its allocator can be told."""
 
 import os
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import torch
+
+
+_T = TypeVar("_T")
 
 
 class Statistics(NamedTuple):
     allocated_bytes: int
     # The most ever allocated. It is the user's to reset.
     highest_bytes: int
-    # Free parts of blocks that are in use, which the allocator cannot give back.
-    stranded_bytes: int
+    # All that it holds, in use or not.
+    reserved_bytes: int
+    # How often it has had to give back its free blocks in order to go on.
+    retries: int = 0
 
 
 def statistics(device: torch.device) -> Statistics | None:
@@ -22,7 +28,8 @@ def statistics(device: torch.device) -> Statistics | None:
     return Statistics(
         stats["allocated_bytes.all.current"],
         stats["allocated_bytes.all.peak"],
-        stats.get("inactive_split_bytes.all.current", 0),
+        stats.get("reserved_bytes.all.current", 0),
+        stats.get("num_alloc_retries", 0),
     )
 
 
@@ -47,3 +54,33 @@ def release_cache(device: torch.device) -> None:
     """Give back the free blocks, whose sizes suit the plans that ran so far."""
     if hasattr(module := torch.get_device_module(device), "empty_cache"):
         module.empty_cache()
+
+
+class Ceiling:
+    """
+    Has CUDA's allocator give back free blocks before it reserves more than ``nbytes``.
+
+    It does so for its share of the device, but raises if that is not enough. So the share
+    is lowered only for calls that can be made again, and not after one has had to be.
+    """
+
+    def __init__(self, device: torch.device, nbytes: int) -> None:
+        self._device, self._share = device, nbytes / total_bytes(device)
+        self._users_share = 0.0
+        if device.type == "cuda" and torch.cuda.get_allocator_backend() == "native":
+            self._users_share = torch.cuda.get_per_process_memory_fraction(device)
+
+    def call(self, function: Callable[[], _T], is_random: bool = False) -> _T:
+        if self._share >= self._users_share:
+            return function()
+        state = torch.cuda.get_rng_state(self._device) if is_random else None
+        torch.cuda.set_per_process_memory_fraction(self._share, self._device)
+        try:
+            return function()
+        except torch.OutOfMemoryError:
+            self._share = self._users_share
+        finally:
+            torch.cuda.set_per_process_memory_fraction(self._users_share, self._device)
+        if state is not None:
+            torch.cuda.set_rng_state(state, self._device)
+        return function()

@@ -8,6 +8,7 @@ next call that they serve, under that call's autocast and grad mode.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import logging
@@ -25,13 +26,15 @@ from torch._functorch._activation_checkpointing.plan import (
     register_plan_observer,
 )
 from torch._guards import TracingContext
+from torch._inductor import lowered_memory
+from torch.utils._memory_limit import allocator
 from torch.utils._memory_limit.backend import Source
 from torch.utils._memory_limit.report import saved_by_module
 
 
 if TYPE_CHECKING:
     from collections import Counter
-    from collections.abc import Callable, Mapping
+    from collections.abc import Callable, Iterator, Mapping
 
     from torch import fx
     from torch._functorch._activation_checkpointing.peak.frontier import Choice
@@ -139,6 +142,29 @@ class CompiledStage:
     def predicts(self, sizes: Sizes) -> bool:
         return _within(sizes, self.sizes)
 
+    @contextlib.contextmanager
+    def learning_from_code(self) -> Iterator[None]:
+        """Learn what the code that Inductor makes meanwhile will allocate."""
+        stage, loop = self.stage, self.stage.graph.loop
+        probe = loop.probe()
+
+        def workspace_bytes(node: fx.Node) -> int:
+            if stage.problem is None:
+                return 0
+            return stage.problem.backend.using(probe=probe).workspace_bytes(node)
+
+        def learn(rise_bytes: int, is_backward: bool) -> None:
+            if self.heights and not is_backward:
+                stage.learn(self.heights, Heights(rise_bytes, 0, 0))
+            elif self.heights:
+                backward_bytes = self.heights.saved_bytes + rise_bytes
+                stage.learn(self.heights, Heights(0, 0, backward_bytes))
+
+        with lowered_memory.observed_by(
+            lowered_memory.Observer(loop.device, self.sizes, workspace_bytes, learn)
+        ):
+            yield
+
 
 class _Code(NamedTuple):
     run: Callable[..., Any]
@@ -168,6 +194,8 @@ class Graph:
     def forget_plans(self) -> None:
         self._planned: _Code | None = None
         self._is_planned = self._uses_lean = False
+        # Whether the planned code needs more than it was given, and waits for new plans.
+        self._is_withheld = False
         self._compiles = self._larger_calls = 0
         self._measured_calls = self._planned_calls = 0
         self._serves = functools.lru_cache(4096)(self._guards_hold)
@@ -187,7 +215,7 @@ class Graph:
     def wants_plans(self) -> bool:
         patience = _PATIENCE ** max(self._compiles - 1, 0)
         outgrown = self.may_compile and self._larger_calls >= patience
-        return outgrown or not self._is_planned
+        return outgrown or self._is_withheld or not self._is_planned
 
     def planning(self, bound: Sizes) -> Any:
         return assuming_sizes(dict(zip(self.source.size_inputs, bound)))
@@ -210,7 +238,8 @@ class Graph:
             for stage, decision in decisions.items():
                 stage.decision = decision
         self.bound, self._is_planned = bound, True
-        return changed and (self._compiles > 0 or not self._uses_lean)
+        was_withheld, self._is_withheld = self._is_withheld, False
+        return was_withheld or (changed and (self._compiles > 0 or not self._uses_lean))
 
     def end_step(self, measured: bool) -> None:
         self.most_calls = max(self.most_calls, self.calls)
@@ -237,7 +266,7 @@ class Graph:
         elif self._is_planned and not (self._uses_lean or is_extra):
             if self._planned is None:
                 self._compile_planned()
-            if self._planned and self._serves(sizes):
+            if self._planned and not self._is_withheld and self._serves(sizes):
                 self.loop.ran_planned = True
                 return self._planned.run(*args)
         return self._lean.run(*args)
@@ -269,6 +298,7 @@ class Graph:
 
     def _compile_planned(self) -> None:
         self._compiles += 1
+        excess = [stage.excess for stage in self.stages]
         try:
             with self.source.reopened():
                 self._planned = self._compile(self.bound, self._decide_planned)
@@ -280,6 +310,9 @@ class Graph:
             )
             self._uses_lean = True
         self._serves.cache_clear()
+        if excess != [stage.excess for stage in self.stages]:
+            self._is_withheld = not self.loop.has_room_for(self)  # type: ignore[arg-type]
+            self.loop.surprised |= self._is_withheld
 
     def _compile(
         self,
@@ -306,9 +339,15 @@ class Graph:
             def observe(plan: Plan) -> None:
                 compiled.summary = plan.summary
 
-            with decided_by(decider), register_plan_observer(observe):
+            with (
+                decided_by(decider),
+                register_plan_observer(observe),
+                compiled.learning_from_code(),
+            ):
                 compiled.run = self._compiler(gm, examples)
             return compiled
 
         with self.planning(sizes):
-            return _Code(self.source.compile(compile_stage, inputs), stages)
+            code = _Code(self.source.compile(compile_stage, inputs), stages)
+        allocator.release_cache(self.loop.device)
+        return code

@@ -30,6 +30,8 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
 
     from torch import fx
+    from torch._functorch._activation_checkpointing.peak.frontier import Heights
+    from torch.utils._memory_limit.graphs import Stage
     from torch.utils._memory_limit.points import Point
 
 
@@ -37,7 +39,10 @@ _STEPS_TO_MEASURE = 2
 # Shares of the limit: for what no plan accounts for, and the least and the most that
 # is left for a caching allocator to strand.
 _MARGIN = 0.01
-_STRANDED = 0.03, 0.1
+_STRANDED = 0.03, 0.25
+# Tensors that last are cut from the blocks that a running graph has freed. So plans that
+# have not run yet are taken to strand this share of their working memory.
+_STRANDED_WORKING = 0.5
 
 
 class Loop:
@@ -65,13 +70,41 @@ class Loop:
     def is_settled(self) -> bool:
         return not self._steps_to_measure
 
+    @property
+    def _usable_bytes(self) -> int:
+        return int((1 - _MARGIN) * self.limit_bytes)
+
     def probe(self) -> ScratchProbe:
         """It keeps to what is free under the limit now, or was at the last peak."""
         used = self._ledger.live_bytes
         if self.in_step and not self.meter and self.peak:
             used = self.peak.nbytes
-        self._probe.room_bytes = self.limit_bytes - self.stranded_bytes - used
+        room_bytes = self.limit_bytes - self.stranded_bytes - used
+        allocator.release_cache(self.device)
+        if (free_bytes := self.free_bytes()) is not None:
+            room_bytes = min(room_bytes, free_bytes)
+        self._probe.room_bytes = room_bytes
         return self._probe
+
+    def free_bytes(self) -> int | None:
+        """What the current accelerator may still reserve, if it is the limited one."""
+        if self.device.type == "cpu":
+            return None
+        module = torch.get_device_module(self.device)
+        if module.current_device() != self.device.index:
+            return None
+        return self._usable_bytes - module.memory_reserved(self.device)
+
+    def has_room_for(self, graph: Graph) -> bool:
+        """Whether the plans still fit where ``graph`` runs, after what it has learned."""
+        heights = self._planned_heights(set())
+        points = self._points.at({g: g.bound for g in self.graphs})
+        return all(
+            point.total(heights) <= self.limit_bytes - self.stranded_bytes
+            for point in points
+            if heights.keys() >= set(point.stages)
+            and any(stage.graph is graph for stage in point.stages)
+        )
 
     def compile(
         self, compiler: hooks.Compiler, gm: fx.GraphModule, inputs: list[Any]
@@ -114,11 +147,14 @@ class Loop:
             )
 
     def _new_meter(self) -> Meter:
+        if not self._plans_are_new:
+            allocator.release_cache(self.device)
         self._keep_to_device()
         census = Census.take()
         self._optimizers.update(census.optimizers)
         self._state_entries = self._count_state()
-        meter = Meter(self._ledger, census, self._points)
+        ceiling = allocator.Ceiling(self.device, self._usable_bytes)
+        meter = Meter(self._ledger, census, self._points, ceiling)
         self.weight_bytes = self._ledger.bytes_of[Kind.WEIGHTS]
         return meter
 
@@ -137,9 +173,7 @@ class Loop:
     def _review(self, meter: Meter) -> None:
         if self._plans_are_new or not self.peak or meter.peak.nbytes > self.peak.nbytes:
             self.peak = meter.peak
-        if meter.stranded_bytes is not None:
-            least, most = (int(share * self.limit_bytes) for share in _STRANDED)
-            self.stranded_bytes = min(max(meter.stranded_bytes, least), most)
+        self._leave_room_for_allocator(meter)
         lowest = None if self.ran_planned else self._lowest(meter)
         is_over = lowest is not None and lowest.nbytes > self.limit_bytes
         trained, any_over, again = self._ranks.any(
@@ -156,6 +190,29 @@ class Loop:
         if not self._steps_to_measure:
             self._plans_are_new = self._plan(meter)
             self._steps_to_measure = int(self._plans_are_new)
+
+    def _leave_room_for_allocator(self, meter: Meter) -> None:
+        """It holds more than the peak, since a free block does not suit every size."""
+        if meter.reserved_bytes is None:
+            return
+        least = int(_STRANDED[0] * self.limit_bytes)
+        nbytes = meter.reserved_bytes - meter.peak.nbytes
+        if self.ran_planned:
+            # The figure differs from plan to plan, so those that held are kept. So are
+            # those that only the leanest could replace.
+            has_held = not meter.retries and meter.reserved_bytes <= self.limit_bytes
+            if has_held or not all(graph.may_compile for graph in self.graphs):
+                return
+            if meter.retries:  # It would have held more, had it been let.
+                nbytes = max(nbytes, self.limit_bytes - meter.peak.nbytes) + least
+        self._strand(max(nbytes, least))
+
+    def _strand(self, nbytes: int) -> bool:
+        """Leave so much to the allocator, if that is more. Return whether it is."""
+        nbytes = min(nbytes, int(_STRANDED[1] * self.limit_bytes))
+        is_more = nbytes > self.stranded_bytes
+        self.stranded_bytes = max(nbytes, self.stranded_bytes)
+        return is_more
 
     def _lowest(self, meter: Meter) -> Snapshot:
         """The peak of a step like this one that starts with the optimizer's state."""
@@ -217,9 +274,11 @@ class Loop:
             if graph in graphs
             for stage in graph.stages
         }
-        spare_bytes = int(_MARGIN * self.limit_bytes) + self._shortfall_bytes
-        allocation = Allocation(options, points, limit_bytes - spare_bytes)
-        allocation.solve()
+        allocation = self._allocate(options, points)
+        plans = [decision.choice.heights for decision in allocation.decisions.values()]
+        working_bytes = max((max(h) - h.saved_bytes for h in plans), default=0)
+        if self.stranded_bytes and self._strand(int(_STRANDED_WORKING * working_bytes)):
+            allocation = self._allocate(options, points)
         self._agree(allocation)
         if allocation.lowest_bytes > 1.1 * self.limit_bytes:
             self._warn(
@@ -236,15 +295,27 @@ class Loop:
             graph.admit_measured_calls()
         return self._ranks.any(any(changes))[0]
 
-    def _mispredicted(
-        self, points: list[Point], unplanned: set[Graph], meter: Meter, limit_bytes: int
-    ) -> set[Graph]:
-        heights = {
+    def _allocate(
+        self, options: dict[Stage, Options], points: list[Point]
+    ) -> Allocation:
+        spare_bytes = int(_MARGIN * self.limit_bytes) + self._shortfall_bytes
+        limit_bytes = self.limit_bytes - self.stranded_bytes - spare_bytes
+        allocation = Allocation(options, points, limit_bytes)
+        allocation.solve()
+        return allocation
+
+    def _planned_heights(self, unplanned: set[Graph]) -> dict[Stage, Heights]:
+        return {
             stage: stage.padded(stage.decision.choice.heights)
             for graph in self.graphs
             for stage in graph.stages
             if stage.decision and graph not in unplanned
         }
+
+    def _mispredicted(
+        self, points: list[Point], unplanned: set[Graph], meter: Meter, limit_bytes: int
+    ) -> set[Graph]:
+        heights = self._planned_heights(unplanned)
         known = [point for point in points if heights.keys() >= set(point.stages)]
         over = [point for point in known if point.total(heights) > limit_bytes]
         if known and self.ran_planned and meter.graph_peak.nbytes > limit_bytes:

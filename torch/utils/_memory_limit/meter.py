@@ -72,17 +72,22 @@ def _in_backward() -> bool:
 
 
 class Meter:
-    def __init__(self, ledger: Ledger, census: Census, points: Points) -> None:
+    def __init__(
+        self, ledger: Ledger, census: Census, points: Points, ceiling: allocator.Ceiling
+    ) -> None:
         self._ledger, self._points = ledger, points
-        self._watcher = Watcher(self, ledger.device)  # type: ignore[arg-type]
+        self._watcher = Watcher(self, ledger.device, ceiling)  # type: ignore[arg-type]
         self._parameters = [weakref.ref(x) for x in census.parameters]
         self._optimizers = [weakref.ref(x) for x in census.optimizers]
         # The step's peak, and the highest moment that a graph has a part in.
         self.peak = self.graph_peak = Snapshot(0, Counter(), 0)
         self.trained = False
         self.eager_flops = self.compiled_flops = 0
-        # What the allocator stranded when it was fullest.
-        self.stranded_bytes: int | None = None
+        # The most that the allocator held, in use or not. None if the device has none.
+        self.reserved_bytes: int | None = None
+        # How often it gave back its free blocks, for want of room.
+        self.retries = 0
+        self._earlier_retries: int | None = None
 
         self._pending: dict[_Call, None] = {}
         self._running: _Call | None = None
@@ -91,7 +96,8 @@ class Meter:
         # The calls that the current interval depends on, the running one last.
         self._calls: list[_Call] = []
         self._producers: dict[Entry, CompiledStage] = {}
-        self._fullest_bytes = self._highest_bytes = 0
+        self._highest_bytes = 0
+        self._high_bytes_of: Counter[Hashable] = Counter()
 
         for entry in list(ledger.entries.values()):
             if isinstance(entry.owner, Kind) and (storage := entry.storage()):
@@ -109,7 +115,9 @@ class Meter:
             with (
                 self._watcher.watching(),
                 register_optimizer_step_pre_hook(lambda *_: self._note_optimizer(True)),
-                register_optimizer_step_post_hook(lambda *_: self._note_optimizer(False)),
+                register_optimizer_step_post_hook(
+                    lambda *_: self._note_optimizer(False)
+                ),
             ):
                 yield
             self._end()
@@ -290,11 +298,16 @@ class Meter:
     def _observe(self, live_bytes: int) -> None:
         if not self._running and sum(base := self._current_base()) > sum(self._base):
             self._base = base
+        if self._ledger.live_bytes >= self._high_bytes:
+            self._high_bytes_of = self._ledger.bytes_of.copy()
         self._high_bytes = max(self._high_bytes, live_bytes)
         for name in ("peak", "graph_peak") if self._calls else ("peak",):
             if live_bytes > getattr(self, name).nbytes:
-                bytes_of = self._ledger.bytes_of.copy()
-                bytes_of[Kind.UNSEEN] += live_bytes - self._ledger.live_bytes
+                # A record of the allocator's is read late, and was set at the fullest.
+                is_record = live_bytes > self._ledger.live_bytes
+                known = self._high_bytes_of if is_record else self._ledger.bytes_of
+                bytes_of = known.copy()
+                bytes_of[Kind.UNSEEN] += live_bytes - known.total()
                 serial = self._ledger.next_serial()
                 setattr(self, name, Snapshot(live_bytes, bytes_of, serial))
 
@@ -310,10 +323,11 @@ class Meter:
             if running and running.compiled.measured_calls:
                 self._observe(stats.highest_bytes)
         self._highest_bytes = stats.highest_bytes
+        self.reserved_bytes = max(self.reserved_bytes or 0, stats.reserved_bytes)
+        if self._earlier_retries is None:
+            self._earlier_retries = stats.retries
+        self.retries = stats.retries - self._earlier_retries
         self._ledger.set_unseen(stats.allocated_bytes)
-        if stats.allocated_bytes >= self._fullest_bytes:
-            self._fullest_bytes = stats.allocated_bytes
-            self.stranded_bytes = stats.stranded_bytes
 
     def _assign_state(self) -> None:
         parameters = (reference() for reference in self._parameters)

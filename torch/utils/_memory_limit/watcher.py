@@ -17,7 +17,13 @@ from torch.utils._python_dispatch import (
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator, Sequence
 
+    from torch.utils._memory_limit.allocator import Ceiling
     from torch.utils._memory_limit.meter import Meter
+
+
+@functools.cache
+def _only_makes_results(op: torch._ops.OpOverload) -> bool:
+    return op.namespace == "aten" and not (op.is_view or op._schema.is_mutable)
 
 
 class Watcher(TorchDispatchMode):
@@ -27,9 +33,9 @@ class Watcher(TorchDispatchMode):
     def ignore_compile_internals(cls) -> bool:
         return True  # Or Dynamo would leave everything to eager mode.
 
-    def __init__(self, meter: Meter, device: torch.device) -> None:
+    def __init__(self, meter: Meter, device: torch.device, ceiling: Ceiling) -> None:
         super().__init__()
-        self._meter = meter
+        self._meter, self._ceiling = meter, ceiling
         self._allocator_name = f"empty_strided_{device.type}"
         self._allocators: dict[Any, Callable[..., torch.Tensor]] = {}
         self._last_module = None
@@ -68,7 +74,7 @@ class Watcher(TorchDispatchMode):
                 setattr(module, self._allocator_name, noted)
 
     def _allocate(self, allocate: Callable[..., Any], *args: Any) -> torch.Tensor:
-        tensor = allocate(*args)
+        tensor = self._ceiling.call(lambda: allocate(*args))
         self._meter.allocated([tensor])
         return tensor
 
@@ -84,7 +90,14 @@ class Watcher(TorchDispatchMode):
         if is_op and any(map(is_wrapper, types)):
             return NotImplemented  # Its ops on the inner tensors come here in turn.
         self.watch_generated_code()
-        result = func(*args, **kwargs)
+        has_generator = any(
+            isinstance(x, torch.Generator) for x in (*args, *kwargs.values())
+        )
+        if is_op and _only_makes_results(func) and not has_generator:
+            is_random = torch.Tag.nondeterministic_seeded in func.tags
+            result = self._ceiling.call(lambda: func(*args, **kwargs), is_random)
+        else:
+            result = func(*args, **kwargs)
         self._meter.ran(func, args, result)
         self._meter.allocated((*args, *kwargs.values(), result))
         return result

@@ -1,0 +1,91 @@
+# Owner(s): ["module: functorch"]
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.attention import sdpa_kernel, SDPBackend
+from torch.testing._internal.common_activation_budget import BudgetTestCase
+from torch.testing._internal.common_activation_peak import plan_and_measure
+from torch.testing._internal.common_activation_tiles import cross_entropy
+from torch.testing._internal.common_device_type import instantiate_device_type_tests
+from torch.testing._internal.common_utils import (
+    parametrize,
+    run_tests,
+    slowTest,
+    subtest,
+)
+
+
+LOSSES = {
+    "shifted": lambda z, y: cross_entropy(
+        z.float(), F.pad(y, (0, 1), value=-100)[:, 1:]
+    ),
+    "gathered": lambda z, y: z.float().log_softmax(-1).gather(-1, y[..., None]).mean(),
+    "half": cross_entropy,
+    "capped": lambda z, y: cross_entropy((30 * (z / 30).tanh()).float(), y),
+    "smoothed": lambda z, y: cross_entropy(z.float(), y, label_smoothing=0.1),
+}
+
+
+class Head(nn.Linear):
+    def __init__(self, loss):
+        super().__init__(512, 32000, bias=False)
+        self.loss = loss
+
+    def forward(self, x, labels):
+        return self.loss(super().forward(x), labels)
+
+
+class MaskedAttention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(128, 384) for _ in range(3))
+
+    def forward(self, x, is_real):
+        for layer in self.layers:
+            q, k, v = layer(x).unflatten(-1, (3, 8, 16)).permute(2, 0, 3, 1, 4)
+            is_real = is_real.roll(1, 1)
+            mask = is_real[:, None, :, None] & is_real[:, None, None]
+            x = F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2)
+        return x
+
+
+class TestTriton(BudgetTestCase):
+    def predicted(self, model, inputs, budget, backend="inductor", **options):
+        model = model.to(inputs[0].device, torch.bfloat16)
+        plan, measured = plan_and_measure(
+            model, inputs, budget, "peak_aware", backend, **options
+        )
+        self.assertEqual(plan.predicted_peak_bytes, measured, rtol=0.05, atol=0)
+        return plan
+
+    @parametrize(
+        "loss",
+        [
+            subtest(name, decorators=[slowTest] * (name not in ("shifted", "gathered")))
+            for name in LOSSES
+        ],
+    )
+    def test_a_head_in_tiles_is_predicted(self, device, loss):
+        x = torch.ones(4, 2048, 512, device=device, dtype=torch.bfloat16)
+        labels = torch.zeros(4, 2048, device=device, dtype=torch.long)
+        self.assertTrue(self.predicted(Head(LOSSES[loss]), [x, labels], 0.3).tiled)
+
+    def test_a_recomputed_mask_is_not_written_for_each_head(self, device):
+        x = torch.ones(8, 2048, 128, device=device, dtype=torch.bfloat16)
+        is_real = torch.ones(8, 2048, device=device, dtype=torch.bool)
+        with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+            self.predicted(
+                MaskedAttention(), [x, is_real], 0.0, activation_memory_tiling=False
+            )
+
+    def test_cublas_workspace_is_predicted(self, device):
+        x = torch.ones(4096, 512, device=device, dtype=torch.bfloat16)
+        model = nn.Sequential(nn.Linear(512, 512, False), nn.Linear(512, 512, False))
+        self.predicted(model, [x], 1.0, "aot_eager")
+
+
+instantiate_device_type_tests(TestTriton, globals(), only_for="cuda")
+
+
+if __name__ == "__main__":
+    run_tests()
