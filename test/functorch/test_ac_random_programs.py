@@ -191,9 +191,11 @@ class TestRandomPrograms(MemoryLimitTestCase):
             if program.output == "unused":  # The plan must have room for its gradient.
                 witness = replace(program, output="used")
                 peak = run_within(lowest_bytes, witness).peak
+            # This loop frees the output and its gradient early, which another may not.
+            held_bytes = 2 * Model(program).inputs(program.shape)[0].nbytes
             self.assertRightlyRefused(
                 program,
-                limit_bytes,
+                limit_bytes - held_bytes * bool(program.output),
                 our_plan=peak,
                 checkpoint=run(by_hand(witness), None, measure=True).peak,
             )
@@ -263,6 +265,15 @@ class TestRandomPrograms(MemoryLimitTestCase):
     @parametrize("seed", seeds("inductor"))
     def test_inductor(self, seed):
         self.check(seed, "inductor")
+
+    def test_limit_holds_where_the_leanest_plan_is_predicted_too_high(self):
+        # It leaves room for a gradient that the unused output never gets.
+        blocks = (("bernoulli", True, None),)
+        program = Program(blocks, "unused", False, "float32", (5, 331), False, False)
+        nbytes = int(0.873 * run_loop(program, "aot_eager").peak)
+        torch._dynamo.reset()
+        actual = run_loop(program, "aot_eager", MemoryLimit(nbytes))
+        self.assertWithin(program, actual.peak, nbytes)
 
     @parametrize("backend", DEFAULT_SEEDS)
     def test_default_seeds_reach_every_check(self, backend):

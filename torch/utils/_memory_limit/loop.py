@@ -301,7 +301,10 @@ class Loop:
         spare_bytes = int(_MARGIN * self.limit_bytes) + self._shortfall_bytes
         limit_bytes = self.limit_bytes - self.stranded_bytes - spare_bytes
         allocation = Allocation(options, points, limit_bytes)
-        allocation.solve()
+        # Leanest plans that hold, though predicted not to, vouch for no others as high.
+        is_met = self.peak is not None and self.peak.nbytes <= self.limit_bytes
+        if allocation.lowest_bytes <= self.limit_bytes or not is_met:
+            allocation.solve()
         return allocation
 
     def _planned_heights(self, unplanned: set[Graph]) -> dict[Stage, Heights]:
