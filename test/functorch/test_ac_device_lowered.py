@@ -1,10 +1,6 @@
 # Owner(s): ["module: functorch"]
-from unittest import mock
-
 import torch
 from torch import nn
-from torch._dynamo.utils import counters
-from torch._functorch._activation_checkpointing.peak import frontier
 from torch._inductor import lowered_memory
 from torch.testing._internal.common_activation_budget import budget_config
 from torch.testing._internal.common_activation_tiles import batch, LanguageModel
@@ -12,15 +8,9 @@ from torch.testing._internal.common_device_type import (
     instantiate_device_type_tests,
     onlyCUDA,
 )
-from torch.testing._internal.common_memory_limit import (
-    a_third_of_the_way,
-    MemoryLimitTestCase,
-    Model,
-    train,
-)
+from torch.testing._internal.common_memory_limit import MemoryLimitTestCase
 from torch.testing._internal.common_utils import run_tests, slowTest
 from torch.utils._activation_benchmark.measure import peak_bytes
-from torch.utils.memory_limit import MemoryLimit
 
 
 class TestLowered(MemoryLimitTestCase):
@@ -60,27 +50,6 @@ class TestLowered(MemoryLimitTestCase):
         inputs = batch(8, 2**19, device=device)
         with budget_config(0.3, "peak_aware", donated_buffer=False):
             self.assertCounted(LanguageModel().to(device), inputs)
-
-    @onlyCUDA
-    @slowTest
-    def test_code_that_needs_more_than_was_predicted_never_runs(self, device):
-        def too_low(model, heights=frontier._heights):
-            forward, saved, backward = heights(model)
-            return frontier.Heights(max(forward // 2, saved), saved, backward // 2)
-
-        nbytes = a_third_of_the_way(2**20, device)
-        for is_cached in (False, True):
-            hits = counters["inductor"]["fxgraph_cache_hit"]
-            model = torch.compile(Model().to(device))
-            with mock.patch.object(frontier, "_heights", too_low):
-                run = train(model, [2**20] * 6, limit := MemoryLimit(nbytes))
-            self.assertLessEqual(max(run.peaks), nbytes)
-            self.assertGreater(run.peaks[-1], 1.2 * run.peaks[1])
-            self.assertTrue(limit.settled)
-            if is_cached:
-                self.assertGreater(counters["inductor"]["fxgraph_cache_hit"], hits)
-            del model, limit
-            torch._dynamo.reset()
 
 
 instantiate_device_type_tests(TestLowered, globals(), only_for=("cpu", "cuda"))

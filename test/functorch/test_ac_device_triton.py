@@ -1,18 +1,24 @@
 # Owner(s): ["module: functorch"]
+from unittest import mock
+
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._dynamo.utils import counters
+from torch._inductor import tile_loop
+from torch._inductor.utils import fresh_cache
 from torch.nn.attention import sdpa_kernel, SDPBackend
-from torch.testing._internal.common_activation_budget import BudgetTestCase
 from torch.testing._internal.common_activation_peak import plan_and_measure
 from torch.testing._internal.common_activation_tiles import cross_entropy
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
+from torch.testing._internal.common_memory_limit import MemoryLimitTestCase
 from torch.testing._internal.common_utils import (
     parametrize,
     run_tests,
     slowTest,
     subtest,
 )
+from torch.utils.memory_limit import MemoryLimit
 
 
 LOSSES = {
@@ -41,15 +47,17 @@ class MaskedAttention(nn.Module):
         self.layers = nn.ModuleList(nn.Linear(128, 384) for _ in range(3))
 
     def forward(self, x, is_real):
-        for layer in self.layers:
+        positions = torch.arange(x.size(1), device=x.device)
+        for number, layer in enumerate(self.layers):
             q, k, v = layer(x).unflatten(-1, (3, 8, 16)).permute(2, 0, 3, 1, 4)
-            is_real = is_real.roll(1, 1)
-            mask = is_real[:, None, :, None] & is_real[:, None, None]
-            x = F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2)
+            mask = (positions[:, None] + number >= positions) & is_real[:, None, None]
+            # With dropout it is not run again, so only its backward reads the new mask.
+            x = F.scaled_dot_product_attention(q, k, v, mask, dropout_p=0.1)
+            x = x.transpose(1, 2).flatten(2)
         return x
 
 
-class TestTriton(BudgetTestCase):
+class TestTriton(MemoryLimitTestCase):
     def predicted(self, model, inputs, budget, backend="inductor", **options):
         model = model.to(inputs[0].device, torch.bfloat16)
         plan, measured = plan_and_measure(
@@ -82,6 +90,31 @@ class TestTriton(BudgetTestCase):
         x = torch.ones(4096, 512, device=device, dtype=torch.bfloat16)
         model = nn.Sequential(nn.Linear(512, 512, False), nn.Linear(512, 512, False))
         self.predicted(model, [x], 1.0, "aot_eager")
+
+    def test_code_that_needs_more_than_was_predicted_never_runs(self, device):
+        head = Head(LOSSES["shifted"]).to(device, torch.bfloat16)
+        x = torch.ones(4, 2048, 512, device=device, dtype=torch.bfloat16)
+        labels = torch.zeros(4, 2048, device=device, dtype=torch.long)
+        nbytes = torch.cuda.memory_allocated(device) + 1000 * 2**20
+
+        def peaks():
+            forward, limit = torch.compile(head), MemoryLimit(nbytes)
+            for _ in range(5):
+                torch.cuda.reset_peak_memory_stats(device)
+                with limit:
+                    forward(x, labels).backward()
+                    head.zero_grad()
+                yield limit.peak_bytes, torch.cuda.max_memory_allocated(device)
+
+        # Without these a tile takes twice the prediction, which a small one hides.
+        with fresh_cache(), mock.patch.object(tile_loop, "TILE_SETTINGS_ON_GPU", {}):
+            for is_cached in (False, True):
+                counters.clear()
+                own, allocated = zip(*peaks())
+                self.assertLessEqual(max(allocated), nbytes)
+                self.assertGreater(own[-1], 1.5 * own[1])
+                misses = counters["inductor"]["fxgraph_cache_miss"]
+                self.assertEqual(misses == 0, is_cached)
 
 
 instantiate_device_type_tests(TestTriton, globals(), only_for="cuda")

@@ -37,7 +37,6 @@ class TestTuning(MemoryLimitTestCase):
         self.addCleanup(cache.__exit__, None, None, None)
         pad_mm.get_pad_cache.cache_clear()
         self.addCleanup(pad_mm.get_pad_cache.cache_clear)
-        torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
 
     @parametrize(

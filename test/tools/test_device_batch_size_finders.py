@@ -33,7 +33,7 @@ class TestBatchSizeFinders(MemoryLimitTestCase):
         self.assertEqual(tried, [64 * rows, 32 * rows, rows])
         self.assertLessEqual(max(run.peaks), nbytes)
         self.assertLessEqual(limit.peak_bytes, nbytes)
-        self.assertGreater(run.peaks[-1], 0.75 * nbytes)
+        self.assertGreater(run.peaks[-1], 1.5 * run.peaks[1])
 
     def test_lightning_takes_a_refusal_for_running_out_of_memory(self, device):
         model = torch.compile(Model(depth=1).to(device), backend="aot_eager")
@@ -60,9 +60,7 @@ class TestBatchSizeFinders(MemoryLimitTestCase):
         self.assertTrue(is_oom_error(errors[0]))
 
 
-instantiate_device_type_tests(
-    TestBatchSizeFinders, globals(), only_for=("cpu", "cuda")
-)
+instantiate_device_type_tests(TestBatchSizeFinders, globals(), only_for=("cpu", "cuda"))
 
 
 if __name__ == "__main__":

@@ -73,6 +73,11 @@ class MemoryLimitTestCase(BudgetTestCase):
     def setUp(self) -> None:
         super().setUp()
         torch._dynamo.reset()
+        if torch.cuda.is_initialized():
+            # A workspace may have been cut from a large block, which then stays reserved.
+            gc.collect()
+            torch._C._cuda_clearCublasWorkspaces()
+            torch.cuda.empty_cache()
         # This hides what earlier tests left alive, and makes each collection quick.
         gc.freeze()
         self.addCleanup(gc.unfreeze)
