@@ -23,6 +23,10 @@ from torch_knapsack.wheel import find_site
 # PyTorch's TestCase derives from expecttest's, which training images do not have. The
 # device-generic tests use nothing of it.
 _WITHOUT_EXPECTTEST = "from unittest import TestCase\nACCEPT = False\n"
+# unittest's status from Python 3.12, here for a file that is all for another device.
+_NO_TESTS_RAN = 5
+# It cannot share the card with the harness.
+_FILLS_THE_CARD = "test_ac_device_steps.py"
 
 
 def _tests_pass(tree: Path, env: dict[str, str]) -> bool:
@@ -32,14 +36,16 @@ def _tests_pass(tree: Path, env: dict[str, str]) -> bool:
             command, cwd=tree, env=env, capture_output=True, text=True
         )
         lines = result.stderr.strip().splitlines()
-        shown = result.stderr if result.returncode else " ".join(lines[-3:])
+        passed = result.returncode in (0, _NO_TESTS_RAN)
+        shown = " ".join(lines[-3:]) if passed else result.stderr
         print(f"{path.name}: {shown}", flush=True)
-        return result.returncode == 0
+        return passed
 
     paths = [
         path
         for path in sorted(tree.glob("test/**/test_*.py"))
         if "instantiate_device_type_tests(" in path.read_text(encoding="utf-8")
+        and path.name != _FILLS_THE_CARD
     ]
     if not paths:
         raise ToolError("the series has no device-generic test")

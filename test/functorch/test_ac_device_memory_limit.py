@@ -1,5 +1,6 @@
 # Owner(s): ["module: functorch"]
 import warnings
+from unittest import mock
 
 import torch
 from torch.testing._internal.common_activation_budget import has_values
@@ -47,21 +48,24 @@ class TestMemoryLimit(MemoryLimitTestCase):
             self.assertGreaterEqual(torch.cuda.max_memory_allocated(device), 2 * nbytes)
 
     @onlyCUDA
-    @parametrize("short_by", ["tensor", "fraction"])
+    @parametrize("short_by", ["others", "fraction"])
     def test_limit_above_the_card_trains_within_it_and_warns_once(
         self, device, short_by
     ):
         # The default plan needs twice what is left.
-        left_bytes, total_bytes = 2**33, torch.cuda.mem_get_info(device)[1]
-        torch.cuda.empty_cache()
-        if short_by == "tensor":
-            nbytes = torch.cuda.mem_get_info(device)[0] - left_bytes
-            self.ballast = torch.empty(nbytes, dtype=torch.uint8, device=device)
-            self.addCleanup(torch.cuda.empty_cache)
-            self.addCleanup(delattr, self, "ballast")
+        card_bytes = torch.cuda.memory_reserved(device) + 2**30
+        total_bytes = torch.cuda.mem_get_info(device)[1]
+        torch.cuda.reset_peak_memory_stats(device)
+
+        def mem_get_info(device):
+            return card_bytes - torch.cuda.memory_reserved(device), total_bytes
+
+        if short_by == "others":
+            patch = mock.patch.object(torch.cuda, "mem_get_info", mem_get_info)
+            patch.start()
+            self.addCleanup(patch.stop)
         else:
-            share = (torch.cuda.memory_reserved(device) + left_bytes) / total_bytes
-            torch.cuda.set_per_process_memory_fraction(share, device)
+            torch.cuda.set_per_process_memory_fraction(card_bytes / total_bytes, device)
             self.addCleanup(torch.cuda.set_per_process_memory_fraction, 1.0, device)
         model = torch.compile(Model(depth=2).to(device), backend="aot_eager")
         with warnings.catch_warnings(record=True) as caught:
@@ -69,9 +73,10 @@ class TestMemoryLimit(MemoryLimitTestCase):
             limit = MemoryLimit(total_bytes + 2**31)
             for _ in range(5):
                 with limit:
-                    model(tokens(2**22, device)).backward()
+                    model(tokens(2**19, device)).backward()
         ours = [w.filename for w in caught if "give this process" in str(w.message)]
         self.assertEqual(ours, [__file__])
+        self.assertLessEqual(torch.cuda.max_memory_reserved(device), card_bytes)
         self.assertTrue(limit.settled)
 
     @onlyCUDA
