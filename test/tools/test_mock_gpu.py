@@ -74,6 +74,17 @@ class TestLauncher(unittest.TestCase):
         self.assertEqual(len(found), 2)
         self.assertFalse([path for path in found if path.startswith("/users")])
 
+    def test_expandable_segments_take_pages_as_they_grow(self):
+        code = """if True:
+            import torch
+            for mib in (100, 300):
+                torch.empty(mib << 20, dtype=torch.uint8, device="cuda")
+            free, total = torch.cuda.mem_get_info()
+            print(torch.cuda.memory_reserved() >> 20, total - free >> 20)
+        """
+        setting = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+        self.assertEqual(self.output("-c", code, **setting), ["300", "900"])
+
     def test_options_describe_the_card(self):
         code = """if True:
             import mock_gpu, torch

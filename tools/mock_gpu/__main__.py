@@ -81,6 +81,8 @@ def _environment(args: argparse.Namespace, folder: Path) -> dict[str, str]:
         "MOCK_GPU_DEVICES": str(args.devices),
         "MOCK_GPU_SKIP_TRITON": str(int(args.skip_triton)),
         "PYTORCH_TEST_WITH_MOCK_GPU": "1",
+        # Segments that other processes can map need NVML.
+        "TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC": "0",
         "TORCH_CUDNN_SDPA_DEPRIORITIZED": str(int(args.attention == "flash")),
         "TORCHINDUCTOR_CACHE_DIR": str(caches / "inductor"),
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
