@@ -99,9 +99,13 @@ def main() -> int:
     ours = _in_a_process(args, limit_bytes)
     print("step  checkpointing: loss, MiB  limit_memory: loss, MiB")
     for step, (a, a_bytes, b, b_bytes) in enumerate(zip(*theirs, *ours), 1):
-        print(f"{step:4}  {a:18.4f} {a_bytes / 2**20:5.0f}  {b:17.4f} {b_bytes / 2**20:5.0f}")
+        print(
+            f"{step:4}  {a:18.4f} {a_bytes / 2**20:5.0f}  {b:17.4f} {b_bytes / 2**20:5.0f}"
+        )
     gaps = [abs(b / a - 1) for a, b in zip(theirs.losses, ours.losses, strict=True)]
-    print(f"The limit is {limit_bytes / 2**20:.0f} MiB, and the losses are {max(gaps):.2%} apart")
+    print(
+        f"The limit is {limit_bytes / 2**20:.0f} MiB, and the losses are {max(gaps):.2%} apart"
+    )
     holds = max(ours.peak_bytes) <= limit_bytes
     return int(not (holds and all(gap <= args.tolerance for gap in gaps)))
 

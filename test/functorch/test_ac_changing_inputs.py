@@ -35,7 +35,9 @@ class Quantizer(nn.Module):
         self.encode, self.decode = Stack(depth=2), Stack(depth=2)
         self.table = HOLDERS[holder](torch.randn(rows, 16) / 4)
         # Gradients this large have a limit cut the graph into stages.
-        self.banks = nn.ParameterList(torch.randn(2**14, 16) for _ in range(2 * is_heavy))
+        self.banks = nn.ParameterList(
+            torch.randn(2**14, 16) for _ in range(2 * is_heavy)
+        )
 
     def forward(self, x):
         z = self.encode(x + sum(bank.mean(0) for bank in self.banks[:1]))

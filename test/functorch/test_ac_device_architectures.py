@@ -42,8 +42,16 @@ PRECISIONS = {
 }
 ONE_OF_EACH_KIND = "llama", "roberta", "t5", "mixtral", "mamba2", "vit", "whisper"
 CASES = [
-    *((name, p, "aot_eager") for name in ARCHITECTURES for p in ("float32", "autocast")),
-    *((name, p, "aot_eager") for name in ONE_OF_EACH_KIND for p in ("bfloat16", "scaler")),
+    *(
+        (name, p, "aot_eager")
+        for name in ARCHITECTURES
+        for p in ("float32", "autocast")
+    ),
+    *(
+        (name, p, "aot_eager")
+        for name in ONE_OF_EACH_KIND
+        for p in ("bfloat16", "scaler")
+    ),
     *((name, "autocast", "inductor") for name in ("llama", "bert", "convnext")),
 ]
 CHOSEN = os.environ.get("AC_ARCHITECTURES", ",".join(ARCHITECTURES)).split(",")
@@ -67,7 +75,9 @@ def train(name, precision, backend, device, steps, limit=None):
     # On a GPU, enough rows to dwarf workspaces and the allocator's rounding.
     copies = 1 if kind == "cpu" else 256
     batch = {
-        key: torch.cat([x] * copies).to(device, weights if x.is_floating_point() else None)
+        key: torch.cat([x] * copies).to(
+            device, weights if x.is_floating_point() else None
+        )
         for key, x in batch.items()
     }
     optimizer = torch.optim.SGD(model.parameters(), lr=0)
@@ -87,7 +97,9 @@ def train(name, precision, backend, device, steps, limit=None):
             scaler.step(optimizer)
             scaler.update()
         results = loss, *(p.grad for p in model.parameters() if p.grad is not None)
-        done.append(Step(*peaks, [x.detach().cpu().float().numpy().copy() for x in results]))
+        done.append(
+            Step(*peaks, [x.detach().cpu().float().numpy().copy() for x in results])
+        )
         del loss, results
         optimizer.zero_grad()
     return done
@@ -102,7 +114,10 @@ def error(step, expected):
 @unittest.skipUnless(importlib.util.find_spec("transformers"), "needs transformers")
 class TestArchitectures(MemoryLimitTestCase):
     def train_within(self, nbytes, *case):
-        with budget_config(1.0, "dp"), self.assertNoLogs("torch.utils", logging.WARNING):
+        with (
+            budget_config(1.0, "dp"),
+            self.assertNoLogs("torch.utils", logging.WARNING),
+        ):
             steps = train(*case, steps=4, limit=(limit := MemoryLimit(nbytes)))
         self.assertTrue(limit.settled)
         self.assertLessEqual(max(step.peak_bytes for step in steps), nbytes)
@@ -127,7 +142,9 @@ class TestArchitectures(MemoryLimitTestCase):
         try:
             steps = self.train_within(nbytes, *case)
         except torch.OutOfMemoryError as refusal:
-            nbytes = int(re.search(r"lowest total is .*?\((\d+) bytes", str(refusal))[1])
+            nbytes = int(
+                re.search(r"lowest total is .*?\((\d+) bytes", str(refusal))[1]
+            )
         if steps is None:
             print(f"{case} needs {(nbytes - plain.start_bytes) / step_bytes:.0%}")
             self.assertLess(nbytes, plain.peak_bytes)

@@ -128,7 +128,9 @@ class TestScratch(BudgetTestCase):
 
         def attend(*qkv):
             with sdpa_kernel(getattr(SDPBackend, kernel)):
-                return F.scaled_dot_product_attention(*qkv, enable_gqa=key_heads < shape[1])
+                return F.scaled_dot_product_attention(
+                    *qkv, enable_gqa=key_heads < shape[1]
+                )
 
         qkv = [heads(n).requires_grad_() for n in (shape[1], key_heads, key_heads)]
         result, gradient = attend(*qkv), heads(shape[1])

@@ -23,7 +23,9 @@ def argument_first(labels):
 
 @instantiate_parametrized_tests
 class TestGlobalAlias(TestCase):
-    @parametrize("function", [subtest(f, f.__name__) for f in (global_first, argument_first)])
+    @parametrize(
+        "function", [subtest(f, f.__name__) for f in (global_first, argument_first)]
+    )
     def test_argument_that_was_a_global_may_be_another_tensor(self, function):
         compiled = torch.compile(function, backend=(counter := CompileCounter()))
         for labels in (TOKENS, TOKENS, torch.zeros_like(TOKENS), TOKENS.flip(0)):

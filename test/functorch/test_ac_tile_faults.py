@@ -103,7 +103,10 @@ class TestTileFaults(BudgetTestCase):
         self.assertNotIn("aten.gelu.default", tiled)
 
     def test_an_error_raises_in_tests(self):
-        with failing("finding"), self.assertRaisesRegex(BackendCompilerFailed, "KeyError"):
+        with (
+            failing("finding"),
+            self.assertRaisesRegex(BackendCompilerFailed, "KeyError"),
+        ):
             train(LanguageModel(), batch(4, 128), 0.0)
 
     @parametrize("shape", [(8, 256, 32), (64, 16, 32)])
@@ -135,7 +138,9 @@ class TestTileFaults(BudgetTestCase):
         inputs = [ids, torch.full_like(labels, -100)]
         actual = train(model, inputs, 0.1, backend, backward)
         self.assertEqual(len(actual.tile_counts), 1)  # Forward's, with the gradients.
-        self.assertEqual(actual.gradients, list(map(torch.zeros_like, actual.gradients)))
+        self.assertEqual(
+            actual.gradients, list(map(torch.zeros_like, actual.gradients))
+        )
 
         # With labels, a scaler must still see the overflow.
         actual = train(model, [ids, labels], 0.1, backend, backward)

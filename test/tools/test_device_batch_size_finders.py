@@ -60,9 +60,7 @@ class TestBatchSizeFinders(MemoryLimitTestCase):
         self.assertTrue(is_oom_error(errors[0]))
 
 
-instantiate_device_type_tests(
-    TestBatchSizeFinders, globals(), only_for=("cpu", "cuda")
-)
+instantiate_device_type_tests(TestBatchSizeFinders, globals(), only_for=("cpu", "cuda"))
 
 
 if __name__ == "__main__":

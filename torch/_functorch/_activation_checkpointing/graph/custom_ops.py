@@ -9,7 +9,7 @@ as ``checkpoint`` does. Where that cannot be done, the op is not recomputed.
 from __future__ import annotations
 
 import operator
-from typing import TYPE_CHECKING
+from typing import Any, TYPE_CHECKING
 
 import torch
 import torch.utils._pytree as pytree
@@ -90,7 +90,7 @@ def _record(node: fx.Node) -> fx.Node:
     with detect_fake_mode(values):  # type: ignore[union-attr]
         ticket_val = torch.empty(1, dtype=torch.int64, device="cpu")
     with graph.inserting_before(node):
-        args = list(devices), node.target, *node.args
+        args: Any = list(devices), node.target, *node.args
         draw = graph.call_function(run_and_save_generators, args, node.kwargs)
         ticket = graph.call_function(operator.getitem, (draw, 0))
     draw.meta = {**node.meta, "val": (ticket_val, node.meta["val"])}
@@ -117,6 +117,6 @@ def replay_custom_ops(node_info: NodeInfo, saved: list[fx.Node]) -> list[fx.Node
     origins = {node: first_run[forward_ops(node, node_info)] for node in reruns}
     tickets = {first: _record(first) for first in OrderedSet(origins.values())}
     for node, first in ({first: first for first in tickets} | origins).items():
-        node.args = node.target, *node.args, tickets[first]
-        node.target = run_with_generators
+        args: Any = node.target, *node.args, tickets[first]
+        node.target, node.args = run_with_generators, args
     return [*saved, *tickets.values()]

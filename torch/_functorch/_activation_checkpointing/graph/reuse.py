@@ -62,9 +62,7 @@ class _Phase:
         # Results that a kernel stores, but only for the row that it is working on.
         self.by_row: set[int] = set()
         # Kernels of one run may be fused, and then read their operands side by side.
-        self.run_of = list(
-            accumulate(int(backend.ends_run(op.node)) for op in ops)
-        )
+        self.run_of = list(accumulate(int(backend.ends_run(op.node)) for op in ops))
 
     def _aligned_loads(self, node: fx.Node) -> list[int]:
         """The buffers that ``node``'s kernel reads only at the place that it writes."""
