@@ -307,5 +307,6 @@ class Model(nn.Module):
         if self.program.output == "mutated":
             output.add_(1)
         if self.program.output in ("used", "mutated"):
-            return loss + output.mean()
+            # On the CPU no limit sees the copy that mean() would make inside.
+            return loss + output.float().mean()
         return loss

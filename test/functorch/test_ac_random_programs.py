@@ -218,7 +218,8 @@ class TestRandomPrograms(MemoryLimitTestCase):
         try:
             actual = run_within(limit_bytes)
         except torch.OutOfMemoryError as refusal:
-            lowest_bytes = lowest_in(refusal)
+            # A few of the refused run's scalars may outlive it.
+            lowest_bytes = lowest_in(refusal) + 1024
         if actual is None:  # Out here, the refused run's tensors are gone.
             actual = run_within(lowest_bytes)
             self.assertRightlyRefused(

@@ -80,7 +80,8 @@ def plan_for_peak(problem: Problem, target: Target, may_rewrite: bool = True) ->
             f"peak reachable for this graph is {lowest_bytes} bytes "
             f"({lowest_bytes / 2**20:.1f} MiB), parameter gradients included. "
             "Raise the limit or use smaller inputs"
-            + (". " if target.tiling else ", or set activation_memory_tiling = True. ")
+            + ("." if target.tiling else ", or set activation_memory_tiling = True.")
+            + "\n"
             + as_out_of_memory(_device(problem))
         )
         refusal.lowest_bytes = lowest_bytes
