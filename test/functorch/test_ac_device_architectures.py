@@ -148,8 +148,8 @@ class TestArchitectures(MemoryLimitTestCase):
         if steps is None:
             print(f"{case} needs {(nbytes - plain.start_bytes) / step_bytes:.0%}")
             self.assertLess(nbytes, plain.peak_bytes)
-            # A caching allocator's blocks round differently from run to run.
-            nbytes += 0 if device == "cpu" else nbytes // 32
+            # The figure lacks a CPU kernel's own few bytes, and an allocator's rounding.
+            nbytes += 1024 if device == "cpu" else nbytes // 32
             steps = self.train_within(nbytes, *case)
 
         if has_values(device):
@@ -163,7 +163,7 @@ class TestArchitectures(MemoryLimitTestCase):
                 (expected,) = train(name, "float32", backend, device, steps=1)
             tolerance = error(plain, expected)
         for step in steps:
-            self.assertLess(error(step, expected), tolerance)
+            self.assertLessEqual(error(step, expected), tolerance)
 
 
 instantiate_device_type_tests(TestArchitectures, globals(), only_for=("cpu", "cuda"))

@@ -71,6 +71,17 @@ class TestScratch(BudgetTestCase):
         plan, measured = plan_and_measure(model, [x])
         self.assertEqual(plan.predicted_peak_bytes, measured, rtol=0.03, atol=0)
 
+    @onlyCPU
+    def test_rule_for_a_first_layer_counts_no_copy_of_the_image(self, device):
+        def gradient(image, weight):
+            result = torch.conv2d(image, weight, stride=8)
+            return torch.autograd.grad(result, weight, result)
+
+        image, weight = torch.ones(6, 3, 64, 64), torch.ones(32, 3, 8, 8)
+        graph = make_fx(gradient)(image, weight.requires_grad_()).graph
+        (node,) = (n for n in graph.nodes if "convolution_backward" in str(n.target))
+        self.assertLess(BackendModel().workspace_bytes(node), image.nbytes)
+
     def test_a_probe_sees_what_the_allocator_does(self, device):
         inputs = self.images(device)
         result = torch.conv2d(*inputs)

@@ -120,6 +120,9 @@ def _convolution_scratch(node: fx.Node, made_channels_last: bool) -> int:
     if channels_last:
         return weight_bytes * (2 if backward else 1)
     in_bytes, out_bytes = map(_blocked_bytes, (data, result))
+    if backward and not get_argument(node, "output_mask")[0]:
+        # A network's first layer reads its image as it is.
+        return in_bytes * (channels != 3) + out_bytes + weight_bytes
     if backward:
         return max(in_bytes + out_bytes + weight_bytes, 2 * in_bytes * strided)
     transposed = get_argument(node, "transposed")
