@@ -8,6 +8,9 @@ CSV ?= build/check-$(DEVICE).csv
 DEVICE_TESTS ?= $(wildcard test/*/test_*device_*.py) test/tools/test_mock_gpu.py
 INSTANCES := $(abspath ../shared/knapsack_instances)
 
+OLDEST := 2.11.0
+NEWEST := $(shell sed -n 's/^torch==//p' requirements.txt)
+
 VENV := build/venv-$(TORCH)
 BIN := $(abspath $(VENV))/bin
 PIP := $(BIN)/python -m pip install --quiet --no-compile --disable-pip-version-check
@@ -22,7 +25,7 @@ export KNAPSACK_INSTANCES ?= $(INSTANCES)
 endif
 
 .PHONY: demo test test-slow test-mock-gpu lint format typecheck patched edit patches \
-	check-patches check-applies check-series check-cuda clean
+	check-patches check-applies check-series check-release check-cuda clean
 # The targets share one environment, which some patch and some revert.
 .NOTPARALLEL:
 
@@ -40,7 +43,7 @@ test-slow: $(VENV)/.test patched
 # tests, and MOCK is passed to the mock.
 ifeq ($(origin TORCH),file)
 test-mock-gpu:
-	$(MAKE) $@ TORCH=$(shell sed -n 's/^torch==//p' requirements.txt)
+	$(MAKE) $@ TORCH=$(NEWEST)
 else
 test-mock-gpu: $(VENV)/.test patched
 	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 PYTHONPATH=tools \
@@ -74,7 +77,16 @@ check-applies:
 	$(SERIES) check-applies
 
 check-series: check-patches check-applies $(VENV)/.test
-	PYTORCH_TEST_WITH_SLOW=1 $(SERIES) check-tests $(BIN)/python $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(SERIES) check-tests $(BIN)/python $(ARGS)
+
+# All that is too slow for .ci/run. It takes hours on two cores.
+check-release: check-series
+	$(MAKE) test TORCH=$(OLDEST)
+	$(MAKE) test TORCH=$(NEWEST)
+	$(MAKE) test-slow TORCH=$(NEWEST)
+	$(MAKE) test-mock-gpu TORCH=$(OLDEST)
+	$(MAKE) test-mock-gpu TORCH=$(NEWEST) SLOW=1 MOCK=--skip-triton ARGS="-k slow_test"
+	$(MAKE) check-cuda DEVICE=cpu PYTHON=build/venv-$(OLDEST)/bin/python ARGS="--only gpt2"
 
 # Uses the PyTorch of $(PYTHON) as it is installed, and sets nothing up.
 check-cuda:

@@ -27,8 +27,12 @@ setup(
     license="BSD-3-Clause",
     python_requires=">=3.10",
     # Never the torch/ directory: that reaches PyTorch through the series.
-    packages=["torch_knapsack"],
-    package_dir={"torch_knapsack": "tools/torch_knapsack"},
+    packages=["activation_benchmark", "torch_knapsack"],
+    package_dir={
+        # `sweep` and `demo` measure as the harness does.
+        "activation_benchmark": "benchmarks/dynamo/activation_memory/activation_benchmark",
+        "torch_knapsack": "tools/torch_knapsack",
+    },
     # torch is not required, so that pip never replaces the build that is installed.
     extras_require={
         "hf": ["accelerate", "transformers"],

@@ -5,19 +5,20 @@ first with gradient checkpointing, and then under a share of the memory that too
 
 import argparse
 import contextlib
-import multiprocessing
+import functools
 import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from pydoc_data.topics import topics
 from typing import Any, NamedTuple
 
 import peft
 import transformers
+from activation_benchmark.arms import Settings
+from activation_benchmark.isolation import run_isolated
+from activation_benchmark.total import total_peak
 
 import torch
-from torch.utils._activation_benchmark.total import total_peak
 from torch_knapsack.hf import limit_memory
 
 
@@ -77,9 +78,8 @@ def _train(args: argparse.Namespace, limit_bytes: int | None) -> Run:
 
 
 def _in_a_process(args: argparse.Namespace, limit_bytes: int | None) -> Run:
-    start, context = time.monotonic(), multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, context) as pool:
-        run = pool.submit(_train, args, limit_bytes).result()
+    start = time.monotonic()
+    run = run_isolated(functools.partial(_train, args, limit_bytes), Settings())
     print(f"Took {time.monotonic() - start:.0f} s", flush=True)
     return run
 

@@ -1,16 +1,8 @@
 # Owner(s): ["module: functorch"]
 import re
 
-import torch
-from torch import nn
-from torch._dynamo import compiled_autograd
-from torch._dynamo.exc import BackendCompilerFailed
-from torch._functorch._activation_checkpointing import report
-from torch.testing._internal.common_activation_budget import (
-    budget_config,
-    BudgetTestCase,
-)
-from torch.testing._internal.common_activation_tiles import (
+from ac_common import budget_config, BudgetTestCase
+from ac_common_tiles import (
     batch,
     cross_entropy,
     LanguageModel,
@@ -18,6 +10,12 @@ from torch.testing._internal.common_activation_tiles import (
     VOCABULARY,
     WIDTH,
 )
+
+import torch
+from torch import nn
+from torch._dynamo import compiled_autograd
+from torch._dynamo.exc import BackendCompilerFailed
+from torch._functorch._activation_checkpointing import report
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,

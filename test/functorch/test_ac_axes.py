@@ -5,12 +5,12 @@ import torch
 import torch.nn.functional as F
 import torch.utils._pytree as pytree
 from torch import fx
-from torch._functorch._activation_checkpointing.graph.axes import (
+from torch._functorch._activation_checkpointing.analysis.axes import (
     Axis,
     into_view,
     out_of_view,
 )
-from torch._functorch._activation_checkpointing.graph.axis_rules import splits_of
+from torch._functorch._activation_checkpointing.analysis.axis_rules import splits_of
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
@@ -19,8 +19,6 @@ from torch.testing._internal.common_utils import (
     TestCase,
 )
 
-
-aten = torch.ops.aten
 
 # Every dim has this size, so that no rule can be right by looking at sizes.
 N = 4

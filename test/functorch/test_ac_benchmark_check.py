@@ -3,13 +3,13 @@ import sys
 from pathlib import Path
 
 from torch.testing._internal.common_utils import run_tests, TestCase
-from torch.utils._activation_benchmark.arms import Arm, Result
 
 
 ROOT = Path(__file__).resolve().parents[2]
 sys.path.insert(0, str(ROOT / "benchmarks" / "dynamo" / "activation_memory"))
 
 import check
+from activation_benchmark.arms import Arm, Result
 
 
 class TestVerdict(TestCase):

@@ -3,15 +3,12 @@
 
 import contextlib
 
+from ac_common import budget_config, run_step, Stack
+from ac_common_limit import MemoryLimitTestCase
+
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.testing._internal.common_activation_budget import (
-    budget_config,
-    run_step,
-    Stack,
-)
-from torch.testing._internal.common_memory_limit import MemoryLimitTestCase
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
@@ -138,7 +135,7 @@ class TestChangingInputs(MemoryLimitTestCase):
 
         limit = MemoryLimit("9MiB", strict=False)
         actual = gradients(model, "aot_eager", limit=limit)
-        self.assertGreater(len(limit._loop.graphs[0].stages), 1)
+        self.assertGreater(len(limit._controller.graphs[0].stages), 1)
         self.assertEqual(actual, gradients(model))
 
     @parametrize("rows, saved_bytes", [(32, 32 * 16 * 4), (2**14, 1024 * 16 * 4)])

@@ -6,17 +6,13 @@ import random
 from unittest import mock
 
 import numpy as np
+from ac_common import BudgetTestCase, run_step, Stack
 
 import torch
 import torch._inductor.config
 import torch.nn.functional as F
 from torch import nn, Tensor
 from torch._higher_order_ops import generator_replay
-from torch.testing._internal.common_activation_budget import (
-    BudgetTestCase,
-    run_step,
-    Stack,
-)
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
@@ -85,7 +81,7 @@ USES = {
 }
 
 
-class Towers(nn.Module):
+class Branches(nn.Module):
     """The traced order of its draws is not that of one tower after the other."""
 
     def __init__(self):
@@ -147,9 +143,9 @@ class TestCustomOps(BudgetTestCase):
         step = self.check_against_eager(model, inputs, 0.0, "peak_aware")
         self.assertGreater(step.count_in_backward("run_with_generators"), 16)
 
-    def test_draws_keep_their_order_when_towers_are_taken_apart(self):
+    def test_draws_keep_their_order_when_branches_are_taken_apart(self):
         inputs = [torch.randn(2048, 16)]
-        self.check_against_eager(Towers(), inputs, 0.0, "peak_aware")
+        self.check_against_eager(Branches(), inputs, 0.0, "peak_aware")
 
     def test_states_go_with_the_graph(self):
         run_step(Stack(USES["torch"]), [torch.randn(8, 16)], 0.0)

@@ -16,14 +16,14 @@ from typing import NamedTuple
 
 import numpy as np
 from ac_architectures import ARCHITECTURES, build
+from ac_common import budget_config, has_values
+from ac_common_limit import MemoryLimitTestCase
+from activation_benchmark.measure import relative_error
+from activation_benchmark.total import total_peak
 
 import torch
-from torch.testing._internal.common_activation_budget import budget_config, has_values
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
-from torch.testing._internal.common_memory_limit import MemoryLimitTestCase
 from torch.testing._internal.common_utils import parametrize, run_tests, slowTest
-from torch.utils._activation_benchmark.measure import relative_error
-from torch.utils._activation_benchmark.total import total_peak
 from torch.utils.memory_limit import MemoryLimit
 
 

@@ -1,13 +1,9 @@
 # Owner(s): ["module: functorch"]
+from ac_common import BudgetTestCase, needs_values, run_step, Stack
+
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.testing._internal.common_activation_budget import (
-    BudgetTestCase,
-    needs_values,
-    run_step,
-    Stack,
-)
 from torch.testing._internal.common_device_type import (
     dtypes,
     instantiate_device_type_tests,

@@ -2,18 +2,20 @@
 import warnings
 from unittest import mock
 
-import torch
-from torch.testing._internal.common_activation_budget import has_values
-from torch.testing._internal.common_device_type import (
-    instantiate_device_type_tests,
-    onlyCUDA,
-)
-from torch.testing._internal.common_memory_limit import (
+from ac_common import has_values
+from ac_common_limit import (
     a_third_of_the_way,
     MemoryLimitTestCase,
     Model,
     tokens,
     train,
+)
+from activation_benchmark.total import total_peak
+
+import torch
+from torch.testing._internal.common_device_type import (
+    instantiate_device_type_tests,
+    onlyCUDA,
 )
 from torch.testing._internal.common_utils import (
     parametrize,
@@ -22,6 +24,9 @@ from torch.testing._internal.common_utils import (
     subtest,
 )
 from torch.utils.memory_limit import MemoryLimit
+
+
+GiB = 2**30
 
 
 class TestMemoryLimit(MemoryLimitTestCase):
@@ -78,6 +83,87 @@ class TestMemoryLimit(MemoryLimitTestCase):
         self.assertEqual(ours, [__file__])
         self.assertLessEqual(torch.cuda.max_memory_reserved(device), card_bytes)
         self.assertTrue(limit.settled)
+
+    def settled(self, device, nbytes):
+        model = torch.compile(Model(depth=3).to(device), backend="aot_eager")
+        limit = MemoryLimit(nbytes)
+
+        def peaks(count, also=lambda: None):
+            found = []
+            for _ in range(count):
+                with total_peak(found, device), limit:
+                    loss = model(tokens(2**19, device))
+                    also()
+                    loss.backward()
+            return found
+
+        self.assertGreater(peaks(5)[-1], 0.7 * nbytes)
+        self.assertTrue(limit.settled)
+        return limit, peaks
+
+    @onlyCUDA
+    def test_a_tensor_that_is_made_between_steps_is_seen_at_once(self, device):
+        limit, peaks = self.settled(device, 2 * GiB)
+        ballast = torch.empty(GiB // 2, dtype=torch.uint8, device=device)
+        found = peaks(5)
+        self.assertLessEqual(max(found), 2 * GiB)
+        self.assertEqual(limit.peak_bytes, found[-1], atol=0, rtol=0.03)
+        self.assertRegex(str(limit), "before the step +51[23]")
+        del ballast
+
+    @onlyCUDA
+    @parametrize("resets_peak", [True, False])
+    def test_new_eager_code_exceeds_the_limit_for_a_step_or_two(
+        self, device, resets_peak
+    ):
+        _, peaks = self.settled(device, 2 * GiB)
+
+        def allocate():
+            torch.empty(GiB, dtype=torch.uint8, device=device)
+
+        if resets_peak:
+            self.assertLessEqual(max(peaks(5, allocate)[1:]), 2 * GiB)
+            return
+        # An old record hides the peak of every step.
+        torch.empty(4 * GiB, dtype=torch.uint8, device=device)
+        with mock.patch.object(torch.cuda, "reset_peak_memory_stats"):
+            peaks(2, allocate)
+        self.assertLessEqual(max(peaks(3, allocate)), 2 * GiB)
+
+    @onlyCUDA
+    def test_after_the_allocators_error_steps_fit_what_is_left(self, device):
+        limit, peaks = self.settled(device, 2 * GiB)
+        torch.cuda.empty_cache()
+        total_bytes = torch.cuda.mem_get_info(device)[1]
+        torch.cuda.set_per_process_memory_fraction(1.4 * GiB / total_bytes, device)
+        self.addCleanup(torch.cuda.set_per_process_memory_fraction, 1.0, device)
+        self.assertRaisesRegex(torch.OutOfMemoryError, "Tried to allocate", peaks, 1)
+        with self.assertWarnsRegex(UserWarning, "only 1.4 GiB"):
+            self.assertGreater(peaks(5)[-1], 0.9 * GiB)
+        self.assertTrue(limit.settled)
+
+    @onlyCUDA
+    def test_cuda_graphs_are_turned_off_with_one_message(self, device):
+        model = torch.compile(Model(depth=1).to(device), mode="reduce-overhead")
+        with (
+            warnings.catch_warnings(record=True) as caught,
+            mock.patch.object(torch.cuda, "CUDAGraph", side_effect=SystemExit),
+        ):
+            warnings.simplefilter("always")
+            train(model, [1024] * 4, limit := MemoryLimit(GiB))
+        self.assertEqual(
+            sum("CUDA graphs are off" in str(w.message) for w in caught), 1
+        )
+        self.assertTrue(limit.settled)
+
+    @onlyCUDA
+    def test_the_device_is_that_of_the_first_graph(self, device):
+        elsewhere = torch.empty(2**24, device=device)
+        train(
+            torch.compile(Model(), backend="aot_eager"), [8], limit := MemoryLimit(GiB)
+        )
+        self.assertRegex(str(limit), "^MemoryLimit on cpu")
+        self.assertLess(limit.peak_bytes, elsewhere.nbytes)
 
     @onlyCUDA
     def test_a_measured_step_gives_back_free_blocks_before_it_exceeds(self, device):

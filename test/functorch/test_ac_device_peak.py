@@ -1,7 +1,8 @@
 # Owner(s): ["module: functorch"]
+from ac_common import BudgetTestCase
+from ac_common_peak import plan_and_measure, WORKLOADS
+
 import torch
-from torch.testing._internal.common_activation_budget import BudgetTestCase
-from torch.testing._internal.common_activation_peak import plan_and_measure, WORKLOADS
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
 from torch.testing._internal.common_utils import (
     parametrize,

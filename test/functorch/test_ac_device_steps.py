@@ -5,9 +5,10 @@ import re
 import sys
 from pathlib import Path
 
+from ac_common_limit import MemoryLimitTestCase
+
 import torch
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
-from torch.testing._internal.common_memory_limit import MemoryLimitTestCase
 from torch.testing._internal.common_utils import (
     parametrize,
     run_tests,
@@ -39,7 +40,7 @@ class TestSteps(MemoryLimitTestCase):
         rows = re.findall(r"\| \d \| (\S+) \| (\S+) \|", printed.getvalue())
         allocated, reserved = ([*map(float, column)] for column in zip(*rows))
         self.assertLessEqual(max(reserved), gib)
-        self.assertGreater(allocated[-1], 1.02 * allocated[1])
+        self.assertGreater(allocated[-1], 0.8 * gib)
         self.assertEqual(status, 0)
 
 

@@ -1,11 +1,8 @@
 # Owner(s): ["module: functorch"]
 import copy
 
-import torch
-import torch.nn.functional as F
-from torch import nn
-from torch.testing._internal.common_activation_budget import has_values, needs_values
-from torch.testing._internal.common_activation_tiles import (
+from ac_common import has_values, needs_values
+from ac_common_tiles import (
     batch,
     cross_entropy,
     LanguageModel,
@@ -13,6 +10,11 @@ from torch.testing._internal.common_activation_tiles import (
     VOCABULARY,
     WIDTH,
 )
+from activation_benchmark.measure import relative_error
+
+import torch
+import torch.nn.functional as F
+from torch import nn
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
 from torch.testing._internal.common_utils import (
     parametrize,
@@ -21,7 +23,6 @@ from torch.testing._internal.common_utils import (
     subtest,
     TestCase,
 )
-from torch.utils._activation_benchmark.measure import relative_error
 
 
 def workload(device, loss=cross_entropy):

@@ -1,6 +1,10 @@
 # Owner(s): ["module: functorch"]
 from unittest import mock
 
+from ac_common_limit import MemoryLimitTestCase
+from ac_common_peak import plan_and_measure
+from ac_common_tiles import cross_entropy
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -8,10 +12,7 @@ from torch._dynamo.utils import counters
 from torch._inductor import tile_loop
 from torch._inductor.utils import fresh_cache
 from torch.nn.attention import sdpa_kernel, SDPBackend
-from torch.testing._internal.common_activation_peak import plan_and_measure
-from torch.testing._internal.common_activation_tiles import cross_entropy
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
-from torch.testing._internal.common_memory_limit import MemoryLimitTestCase
 from torch.testing._internal.common_utils import (
     parametrize,
     run_tests,
@@ -112,7 +113,7 @@ class TestTriton(MemoryLimitTestCase):
                 counters.clear()
                 own, allocated = zip(*peaks())
                 self.assertLessEqual(max(allocated), nbytes)
-                self.assertGreater(own[-1], 1.5 * own[1])
+                self.assertGreater(own[-1], nbytes / 2)
                 misses = counters["inductor"]["fxgraph_cache_miss"]
                 self.assertEqual(misses == 0, is_cached)
 

@@ -1,6 +1,9 @@
 # Owner(s): ["module: functorch"]
 from unittest import mock
 
+from ac_common import budget_config
+from ac_common_limit import MemoryLimitTestCase
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -9,9 +12,7 @@ from torch._inductor.fx_passes import pad_mm
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch._inductor.utils import fresh_cache
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.testing._internal.common_activation_budget import budget_config
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
-from torch.testing._internal.common_memory_limit import MemoryLimitTestCase
 from torch.testing._internal.common_utils import (
     parametrize,
     run_tests,

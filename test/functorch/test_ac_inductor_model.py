@@ -1,13 +1,14 @@
 # Owner(s): ["module: functorch"]
+from ac_common import BudgetTestCase
+from ac_common_peak import plan_and_measure
+
 import torch
 from torch import nn
 from torch._functorch import partitioners
-from torch._functorch._activation_checkpointing.graph.buffers import BufferGraph
+from torch._functorch._activation_checkpointing.memory.buffers import BufferGraph
 from torch._inductor import config, inductor_prims
 from torch._inductor.activation_memory import InductorModel
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.testing._internal.common_activation_budget import BudgetTestCase
-from torch.testing._internal.common_activation_peak import plan_and_measure
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
@@ -45,7 +46,8 @@ class TestInductorModel(BudgetTestCase):
         model, inputs = nn.Conv2d(128, 8, 3), [torch.randn(4, 128, 64, 64)]
         with config.patch(layout_optimization=False):
             plan, measured = plan_and_measure(model, inputs, backend="inductor")
-        self.assertEqual(plan.predicted_peak_bytes, measured, rtol=0.05, atol=0)
+        # A copy would add 8 MiB. Without a limit, the workspace is only estimated.
+        self.assertEqual(plan.predicted_peak_bytes, measured, rtol=0.1, atol=0)
 
     @parametrize(
         "budget,limit", [(1.0, "1GiB"), subtest((0.0, None), decorators=[slowTest])]

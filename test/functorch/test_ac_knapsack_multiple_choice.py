@@ -3,8 +3,8 @@ import itertools
 import random
 from unittest import mock
 
-from torch._functorch._activation_checkpointing import knapsack_multiple_choice
-from torch._functorch._activation_checkpointing.knapsack_multiple_choice import (
+from torch._functorch._activation_checkpointing._knapsack import multiple_choice
+from torch._functorch._activation_checkpointing._knapsack.multiple_choice import (
     solve_multiple_choice,
 )
 from torch.testing._internal.common_utils import run_tests, TestCase
@@ -48,7 +48,7 @@ class TestMultipleChoice(TestCase):
         self.assertEqual(solve_multiple_choice(groups, 2**41 + 1), [1, 1])
 
     def test_thinned_rows_still_give_an_answer_that_fits(self):
-        with mock.patch.object(knapsack_multiple_choice, "_MAX_ROW_STATES", 2):
+        with mock.patch.object(multiple_choice, "_MAX_ROW_STATES", 2):
             for problem in problems(200):
                 found, best = self.price_within(*problem), lowest_price(*problem)
                 self.assertEqual(found is None, best is None)

@@ -9,11 +9,12 @@ from unittest import mock
 
 from test_ac_knapsack_solver import generate, KnapsackTestCase, spy
 
-from torch._functorch._activation_checkpointing import (
-    knapsack,
-    knapsack_core,
-    knapsack_search,
-    knapsack_subset_sum,
+from torch._functorch._activation_checkpointing import knapsack
+from torch._functorch._activation_checkpointing._knapsack import (
+    core,
+    items,
+    search,
+    subset_sum,
 )
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
@@ -23,29 +24,29 @@ from torch.testing._internal.common_utils import (
 )
 
 
-# The function that must run, and the prices and sizes that send small problems to it.
-NO_DENSE = {(knapsack_search, "_dense_work"): lambda *_: math.inf}
-ROWS = {(knapsack_core, "_MAX_STATES"): 0, (knapsack_search, "_MAX_LATTICE_WORK"): 0}
+# The function that must run, and the costs and sizes that send small problems to it.
+NO_DENSE = {(search, "_dense_work"): lambda *_: math.inf}
+ROWS = {(core, "_MAX_STATES"): 0, (search, "_MAX_LATTICE_WORK"): 0}
 SPLIT = {
     **ROWS,
-    (knapsack_search, "_MAX_TABLE_CELLS"): 0,
+    (search, "_MAX_TABLE_CELLS"): 0,
     (knapsack, "_CACHE_BLOCK_CELLS"): 64,
 }
 SPARSE = {**ROWS, **NO_DENSE}
-THINNED = {**SPARSE, (knapsack_search, "_FIRST_ROW_STATES"): 2}
+THINNED = {**SPARSE, (search, "_FIRST_ROW_STATES"): 2}
 METHODS = {
     "core": ("expand_core", NO_DENSE),
-    "lattice": ("solve_lattice", {(knapsack_subset_sum, "_MAX_LATTICE_CELLS"): 100}),
+    "lattice": ("solve_lattice", {(subset_sum, "_MAX_LATTICE_CELLS"): 100}),
     "table": ("_solve_table", ROWS),
-    "bit_table": ("_solve_bits", ROWS),
+    "bit_table": ("solve_bits", ROWS),
     "dense_split": ("_split_dense", SPLIT),
     "bit_split": ("split_bits", SPLIT),
     "sparse_split": ("split_sparse", SPARSE),
     "thinned_split": ("split_sparse", THINNED),
-    "sample": ("sample_core", {**SPARSE, (knapsack_search, "_FIRST_SAMPLE_ITEMS"): 4}),
+    "sample": ("sample_core", {**SPARSE, (search, "_FIRST_SAMPLE_ITEMS"): 4}),
     "cardinality": ("cardinality_bound", SPARSE),
     "dominance": ("drop_dominated", SPARSE),
-    "big_split": ("split_big", {**THINNED, (knapsack, "_TENSOR_BITS"): 0}),
+    "big_split": ("split_big", {**THINNED, (items, "TENSOR_BITS"): 0}),
 }
 
 
@@ -57,7 +58,9 @@ def force_method(method):
     with contextlib.ExitStack() as stack:
         for (module, name), value in {**hard, **overrides}.items():
             stack.enter_context(mock.patch.object(module, name, value))
-        yield stack.enter_context(spy(function, knapsack_search))
+        yield stack.enter_context(
+            spy(function, knapsack if function == "_split_dense" else search)
+        )
 
 
 @instantiate_parametrized_tests
@@ -83,11 +86,11 @@ class TestKnapsackSearch(KnapsackTestCase):
         shapes.append((32000, 4096))
         weights = [2 * 4096 * width for width, _ in shapes]
         values = [2 * 4096 * width * depth for width, depth in shapes]
-        with spy("search", knapsack_search) as search:
+        with spy("search") as searched:
             for tenths in range(1, 10):
                 solution, _ = self.solve(weights, values, sum(weights) * tenths // 10)
                 self.assertTrue(solution.proved_optimal)
-        search.assert_not_called()
+        searched.assert_not_called()
 
     @parametrize("family", ["weak", "strong", "inverse", "equal"])
     def test_proves_the_largest_size_of_the_paper(self, family):

@@ -37,7 +37,7 @@ FAMILIES = {
 }
 
 # The kinds of row, each with the function that runs on it.
-ROWS = {"dense": "_split_dense", "list": "_split_list", "bits": "_solve_bits"}
+ROWS = {"dense": "_split_dense", "list": "_split_list", "bits": "solve_bits"}
 
 
 def generate(family, n, top, index=0):
@@ -63,7 +63,7 @@ def force_row(row):
     """Price ``row`` at nothing wherever it applies, and yield a spy on its function."""
 
     def cheapest_row(problem):
-        applies = row != "bits" or knapsack._is_subset_sum(problem.items)
+        applies = row != "bits" or knapsack.is_subset_sum(problem.items)
         return 0, row if applies else "list"
 
     overrides = {"_cheapest_row": cheapest_row, "_CACHE_BLOCK_CELLS": 64}
@@ -177,7 +177,9 @@ class TestKnapsackSolver(KnapsackTestCase):
         values = [weight * 2048 for weight in matmuls] + [1] * 51
         for tenths in range(1, 8):
             problem = weights, values, sum(weights) * tenths // 10
-            with mock.patch.object(knapsack, "_tiers", lambda groups, _: [groups]):
+            with mock.patch.object(
+                knapsack, "cut_into_tiers", lambda groups, _: [groups]
+            ):
                 optimum = self.solve(*problem, work_limit=None)[1]
             self.assertSolves(problem, optimum, work_limit=10**7)
 
@@ -189,7 +191,7 @@ class TestKnapsackSolver(KnapsackTestCase):
         def peak_bytes(n):
             weights, values, _ = generate("strong", n, 400_000 // n)
             items = [(w, v, 0, 1) for w, v in zip(weights, values)]
-            problem = knapsack._Problem(knapsack._by_density(items), 100_000, 0)
+            problem = knapsack.Problem(knapsack.by_density(items), 100_000, 0)
             with torch.autograd.profiler.profile(profile_memory=True) as profile:
                 knapsack._hirschberg([problem], knapsack._split_dense)
             events = sorted(profile.kineto_results.events(), key=lambda e: e.start_ns())
@@ -221,7 +223,7 @@ class TestKnapsackSolver(KnapsackTestCase):
 
     def test_a_list_stops_growing_unless_work_is_unlimited(self):
         problem = generate("equal", 14, 2**40)
-        with force_row("list"), mock.patch.object(knapsack, "_MAX_ROW_CELLS", 256):
+        with force_row("list"), mock.patch.object(knapsack, "MAX_ROW_CELLS", 256):
             self.assertFalse(self.solve(*problem)[0].proved_optimal)
             self.assertSolves(problem, brute_force(*problem), work_limit=None)
 

@@ -1,20 +1,17 @@
 # Owner(s): ["module: functorch"]
+from ac_common_limit import MemoryLimitTestCase, Model, tokens
+from activation_benchmark.measure import peak_bytes
+
 import torch
 from torch._dynamo.utils import counters
 from torch._functorch import config
 from torch._inductor.utils import fresh_cache
-from torch.testing._internal.common_memory_limit import (
-    MemoryLimitTestCase,
-    Model,
-    tokens,
-)
 from torch.testing._internal.common_utils import run_tests
-from torch.utils._activation_benchmark.measure import peak_bytes
 from torch.utils.checkpoint import checkpoint
 
 
 LIMIT = 3 * 2**20
-LOGGER = "torch.utils._memory_limit.hooks"
+LOGGER = "torch._dynamo.activation_budget"
 
 
 @config.patch(
@@ -75,6 +72,30 @@ class TestLimitPerGraph(MemoryLimitTestCase):
 
         with config.patch(activation_memory_budget=0.1):
             self.assertEqual(gradient(True), gradient(False))
+
+    def test_a_graph_does_not_yield_to_that_of_another_backend(self):
+        def function(x):
+            return x.sin().sum()
+
+        counters.clear()
+        for backend in ("eager", "aot_eager") * 3:
+            torch.compile(function, backend=backend)(torch.ones(4, requires_grad=True))
+        self.assertEqual(counters["stats"]["unique_graphs"], 2)
+
+    def test_a_budget_leaves_dynamos_cache_in_its_own_order(self):
+        def newest_first(budget):
+            def double(x):
+                return x + x
+
+            with config.patch(activation_memory_budget=budget):
+                train = torch.compile(lambda x: x.sin(), backend="aot_eager")
+                train(torch.ones(4, requires_grad=True))
+            for dtype in (torch.float32, torch.int64):
+                torch.compile(double, backend="eager")(torch.ones(4, dtype=dtype))
+            entries = torch._dynamo.eval_frame._debug_get_cache_entry_list(double)
+            return [entry.compile_id.frame_compile_id for entry in entries]
+
+        self.assertEqual(newest_first(0.5), [1, 0])
 
 
 if __name__ == "__main__":

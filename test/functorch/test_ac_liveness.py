@@ -1,8 +1,13 @@
 # Owner(s): ["module: functorch"]
 import random
 
-from torch._functorch._activation_checkpointing.peak.liveness import LivenessModel
-from torch.testing._internal.common_activation_peak import trace_buffer_graph, WORKLOADS
+from ac_common_peak import trace_buffer_graph, WORKLOADS
+
+from torch._functorch._activation_checkpointing.memory.liveness import LivenessModel
+from torch._functorch._activation_checkpointing.memory.timeline import (
+    live_bytes,
+    Timeline,
+)
 from torch.testing._internal.common_utils import run_tests, TestCase
 
 
@@ -14,7 +19,7 @@ class TestLiveness(TestCase):
             op.inlined_in_backward = len(op.writes) == 1 and rng.random() < 0.3
         costs = [rng.randint(1, 9) for _ in graph.ops]
         saveable = [i for i, buffer in enumerate(graph.buffers) if buffer.saveable]
-        model = LivenessModel(graph, costs, ())
+        model = LivenessModel(graph, (), costs)
         for _ in range(100):
             move = rng.sample(saveable, rng.randint(1, 3))
             adds_only = not any(model.saved[index] for index in move)
@@ -25,7 +30,7 @@ class TestLiveness(TestCase):
             )
             steps = model.toggle(move)
             fresh = LivenessModel(
-                graph, costs, filter(model.saved.__getitem__, saveable)
+                graph, filter(model.saved.__getitem__, saveable), costs
             )
             self.assertEqual(model.peak()[:3], fresh.peak()[:3])
             self.assertEqual(model.recompute_cost, fresh.recompute_cost)
@@ -35,6 +40,17 @@ class TestLiveness(TestCase):
             )
             if adds_only:
                 self.assertEqual(model.recompute_cost, expected_cost)
+
+    def test_a_timeline_and_a_single_count_agree(self):
+        rng, timeline = random.Random(0), Timeline(steps=8, stride=4, num_devices=1)
+        lifetimes = [
+            (*sorted(rng.sample(range(32), 2)), rng.randint(1, 9)) for _ in range(20)
+        ]
+        for lifetime in lifetimes:
+            timeline.hold(*lifetime, 0)
+        profile = live_bytes(lifetimes, 31)
+        self.assertEqual(timeline.peak(), max(profile))
+        self.assertEqual(timeline.peak_time(), profile.index(max(profile)))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,10 @@
 # Owner(s): ["module: functorch"]
 import math
 
+from ac_common import BudgetTestCase
+from activation_benchmark import measure
+from activation_benchmark.total import total_peak
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -8,14 +12,12 @@ from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
     run_tests,
-    TestCase,
 )
-from torch.utils._activation_benchmark import measure
 from torch.utils.checkpoint import checkpoint
 
 
 @instantiate_parametrized_tests
-class TestMeasuring(TestCase):
+class TestMeasuring(BudgetTestCase):
     def test_peak_is_the_most_bytes_live_at_once(self):
         def step():
             kept = torch.empty(1000, dtype=torch.uint8)
@@ -70,8 +72,17 @@ class TestMeasuring(TestCase):
         if backend is not None:
             forward = torch.compile(forward, backend=backend)
         forward().sum().backward()
-        share = measure.recomputed_share(forward().sum(), eager)
+        share = measure.added_share(lambda: forward().sum(), eager)
         self.assertEqual(share, attention / (matmul + attention))
+
+    def test_total_peak_counts_what_was_alive_before(self):
+        peaks = []
+        with total_peak(peaks):
+            pass
+        held = torch.ones(1000)
+        with total_peak(peaks):
+            held.clone()
+        self.assertEqual(peaks[1] - peaks[0], 2 * held.nbytes)
 
     def test_relative_error_takes_one_norm_and_rejects_nan(self):
         expected = [torch.tensor([3.0]), torch.tensor([4.0, 0.0])]

@@ -5,16 +5,13 @@ import tempfile
 import unittest
 from unittest import mock
 
+from ac_common import BudgetTestCase, run_step, Stack
+
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch._functorch._activation_checkpointing.budget import accounting
+from torch._functorch._activation_checkpointing.search import accounting
 from torch._inductor.custom_graph_pass import CustomKnapsackSolver
-from torch.testing._internal.common_activation_budget import (
-    BudgetTestCase,
-    run_step,
-    Stack,
-)
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,

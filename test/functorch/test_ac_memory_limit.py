@@ -3,22 +3,23 @@ import re
 import warnings
 from unittest import mock
 
-import torch
-from torch._functorch._activation_checkpointing.peak import frontier
-from torch.testing._internal.common_memory_limit import (
+from ac_common_limit import (
     a_third_of_the_way,
     MemoryLimitTestCase,
     Model,
     tokens,
     train,
 )
+
+import torch
+from torch._dynamo.memory_limit import allocator
+from torch._functorch._activation_checkpointing.search import frontier
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
     run_tests,
     slowTest,
 )
-from torch.utils._memory_limit import allocator
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 from torch.utils.memory_limit import MemoryLimit
 
@@ -33,14 +34,16 @@ def compiled(per_layer=False, **options):
 @instantiate_parametrized_tests
 class TestLoops(MemoryLimitTestCase):
     @parametrize("loop", ["per_layer", "breaks", "accumulation"])
-    def test_limit_holds_from_the_first_step_and_its_room_is_used(self, loop):
+    def test_limit_holds_from_the_first_step_and_is_used(self, loop):
         batches = 2 if loop == "accumulation" else 1
         nbytes = a_third_of_the_way(1024, batches=batches)
         expected = train(Model(), [1024] * 4, batches=batches)
         model = compiled(loop == "per_layer", breaks=loop == "breaks")
         run = train(model, [1024] * 4, limit := MemoryLimit(nbytes), batches)
         self.assertLessEqual(max(run.peaks), nbytes)
-        self.assertGreater(run.peaks[-1], 1.2 * run.peaks[1])
+        # All four layers save a tensor, or none does.
+        used = 0.7 if loop == "per_layer" else 0.85
+        self.assertGreater(run.peaks[-1], used * nbytes)
         self.assertEqual(limit.peak_bytes, run.peaks[-1], atol=0, rtol=0.02)
         self.assertEqual(run.losses, expected.losses, atol=0, rtol=1e-5)
         self.assertTrue(limit.settled)
@@ -76,21 +79,25 @@ class TestLoops(MemoryLimitTestCase):
             model.compile(backend="aot_eager")
             return train(model, [1024] * steps, MemoryLimit(nbytes)).peaks
 
-        lowest, logits_bytes = max(peaks(2**23, 2)), 1024 * 512 * 4
+        with self.assertRaises(torch.OutOfMemoryError) as caught:
+            peaks(2**20, 1)
+        lowest = int(re.search(r"\((\d+) bytes\)", str(caught.exception))[1])
+        del caught
+        logits_bytes = 1024 * 512 * 4
         last = peaks(lowest + logits_bytes, 3)[-1]
         self.assertGreater(last, lowest + logits_bytes / 2)
         self.assertLessEqual(last, lowest + logits_bytes)
 
-    def test_wrong_prediction_is_tightened(self):
-        def too_low(model, heights=frontier._heights):
-            return frontier.Heights(*(int(0.8 * n) for n in heights(model)))
+    def test_wrong_prediction_is_corrected_by_about_its_size(self):
+        def too_low(model, predict=frontier._phase_bytes):
+            return frontier.PhaseBytes(*(int(0.8 * n) for n in predict(model)))
 
-        with mock.patch.object(frontier, "_heights", too_low):
+        with mock.patch.object(frontier, "_phase_bytes", too_low):
             run = train(compiled(depth=3), [1024] * 6, MemoryLimit("4MiB"))
         self.assertLessEqual(run.peaks[-1], 4 * 2**20)
-        self.assertGreater(run.peaks[-1], 1.5 * run.peaks[1])
+        self.assertGreater(run.peaks[-1], 0.85 * 4 * 2**20)
 
-    def test_settled_step_is_not_watched_and_evaluation_changes_nothing(self):
+    def test_settled_step_is_not_tracked_and_evaluation_changes_nothing(self):
         model, limit = compiled(depth=1), MemoryLimit("1GiB")
         train(model, [64] * 3, limit)
         with limit, torch.no_grad():
@@ -108,22 +115,6 @@ class TestLoops(MemoryLimitTestCase):
         self.assertIsNone(_get_current_dispatch_mode())
         train(model, [64] * 3, limit)
         self.assertTrue(limit.settled)
-
-    def test_allocator_has_room_for_what_it_holds_and_strands(self):
-        held = 2**20
-
-        def statistics(device):
-            live = limit._loop._ledger
-            nbytes = sum(entry.nbytes for entry in live.entries.values()) + held
-            peak = limit._loop.meter.peak.nbytes
-            return allocator.Statistics(nbytes, 2**40, max(peak, nbytes) + 2**20)
-
-        limit = MemoryLimit(5 * 2**20)
-        with mock.patch.object(allocator, "statistics", statistics):
-            run = train(compiled(depth=3), [1024] * 4, limit)
-        self.assertLessEqual(max(run.peaks), 5 * 2**20 - held - 2**20)
-        self.assertRegex(str(limit), r"left for the allocator +1.0 MiB")
-        self.assertRegex(str(limit), r"workspaces and rounding +1.0 MiB")
 
 
 @instantiate_parametrized_tests

@@ -1,14 +1,10 @@
 # Owner(s): ["module: functorch"]
 import gc
 
+from ac_common_limit import MemoryLimitTestCase, Model, tokens, train
+
 import torch
 from torch import nn
-from torch.testing._internal.common_memory_limit import (
-    MemoryLimitTestCase,
-    Model,
-    tokens,
-    train,
-)
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,

@@ -4,7 +4,7 @@ from unittest import mock
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import partitioners
-from torch._functorch._activation_checkpointing.graph.flops import (
+from torch._functorch._activation_checkpointing.analysis.flops import (
     count_flops,
     is_costly,
 )

@@ -2,6 +2,10 @@
 import itertools
 import re
 
+from ac_common import budget_config, BudgetTestCase, run_step, Stack
+from ac_common_peak import plan_and_measure, Residual, trace_buffer_graph, WORKLOADS
+from activation_benchmark.measure import peak_bytes
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -9,23 +13,11 @@ from torch._dynamo.exc import BackendCompilerFailed
 from torch._dynamo.utils import counters
 from torch._functorch import config
 from torch._functorch._activation_checkpointing import report
-from torch._functorch._activation_checkpointing.graph.flops import count_flops
-from torch._functorch._activation_checkpointing.peak.liveness import LivenessModel
-from torch._functorch._activation_checkpointing.peak.search import PeakPlanner
+from torch._functorch._activation_checkpointing.analysis.flops import count_flops
+from torch._functorch._activation_checkpointing.memory.liveness import LivenessModel
 from torch._functorch._activation_checkpointing.peak_limit import parse_bytes
+from torch._functorch._activation_checkpointing.search.saved_set import SavedSetSearch
 from torch._inductor.utils import fresh_cache
-from torch.testing._internal.common_activation_budget import (
-    budget_config,
-    BudgetTestCase,
-    run_step,
-    Stack,
-)
-from torch.testing._internal.common_activation_peak import (
-    plan_and_measure,
-    Residual,
-    trace_buffer_graph,
-    WORKLOADS,
-)
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
@@ -33,7 +25,6 @@ from torch.testing._internal.common_utils import (
     slowTest,
     subtest,
 )
-from torch.utils._activation_benchmark.measure import peak_bytes
 from torch.utils.checkpoint import checkpoint
 
 
@@ -112,7 +103,7 @@ class TestPeakAware(BudgetTestCase):
         graph = trace_buffer_graph(SMALL_MODELS[name](), [torch.randn(512, 16)])
         flops = [count_flops(op.node) for op in graph.ops]
         free = [i for i, b in enumerate(graph.buffers) if b.saveable and b.nbytes > 4]
-        oracle = LivenessModel(graph, flops, ())
+        oracle = LivenessModel(graph, (), flops)
         outcomes = {(oracle.peak_bytes(), oracle.recompute_cost)}
         for code in range(1, 2 ** len(free)):  # A Gray code: one change per subset.
             oracle.toggle([free[(code & -code).bit_length() - 1]])
@@ -120,11 +111,11 @@ class TestPeakAware(BudgetTestCase):
         lowest, highest = min(outcomes)[0], min(p for p, cost in outcomes if not cost)
 
         for share in (0, 0.25, 0.5, 0.75, 1):
-            planner = PeakPlanner(graph, count_flops)
+            planner = SavedSetSearch(graph, count_flops)
             reached = planner.minimize_peak()
             self.assertEqual(reached, lowest, rtol=0.02, atol=0)
             limit = reached + int(share * (highest - reached)) + 4  # And the loss.
-            planner.fill(limit)
+            planner.spend(limit)
             oracle.set_saved(planner.model.kept())
             self.assertLessEqual(oracle.peak_bytes(), limit)
             best = min(cost for peak, cost in outcomes if peak <= limit)

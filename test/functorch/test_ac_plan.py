@@ -4,23 +4,15 @@ import operator
 import re
 from unittest import mock
 
+from ac_common import budget_config, BudgetTestCase, run_step, Stack
+from ac_common_peak import plan_and_measure, trace_buffer_graph, WORKLOADS
+
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch._functorch import config, partitioners
 from torch._functorch._activation_checkpointing import knapsack, report, settings
 from torch._functorch._activation_checkpointing.plan import register_plan_observer
-from torch.testing._internal.common_activation_budget import (
-    budget_config,
-    BudgetTestCase,
-    run_step,
-    Stack,
-)
-from torch.testing._internal.common_activation_peak import (
-    plan_and_measure,
-    trace_buffer_graph,
-    WORKLOADS,
-)
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
@@ -100,13 +92,13 @@ class TestPlan(BudgetTestCase):
 
     def test_thread_count_changes_no_rule(self):
         model = nn.Sequential(*(nn.Conv2d(16, 16, 1) for _ in range(3)))
-        inputs, scratch = [torch.randn(4, 16, 32, 32)], []
+        inputs, workspace = [torch.randn(4, 16, 32, 32)], []
         self.addCleanup(torch.set_num_threads, torch.get_num_threads())
         for threads in (1, 2):
             torch.set_num_threads(threads)
             ops = trace_buffer_graph(model, inputs).ops
-            scratch.append([op.workspace_bytes for op in ops])
-        self.assertEqual(*scratch)
+            workspace.append([op.workspace_bytes for op in ops])
+        self.assertEqual(*workspace)
 
 
 @instantiate_parametrized_tests
@@ -124,14 +116,14 @@ class TestPlanSummary(BudgetTestCase):
             """\
 Activation memory plan: budget 0.6, solver dp_knapsack_sliding_hirschberg
   saved: 8.0 KiB of 9.6 KiB allowed
-  predicted peak: 29.1 KiB, in recomputation of tanh at common_activation_budget.py:N: x = self.between(layer(x)).tanh()
+  predicted peak: 29.1 KiB, in recomputation of tanh at ac_common.py:N: x = self.between(layer(x)).tanh()
   recomputed: 50.0% of forward FLOPs
   optimum: proved
   largest saved tensors:
-    8.0 KiB 2 x float32[64, 16] at common_activation_budget.py:N: x = self.between(layer(x)).tanh()
+    8.0 KiB 2 x float32[64, 16] at ac_common.py:N: x = self.between(layer(x)).tanh()
   alive at the peak:
-    16.0 KiB 4 x float32[64, 16] at common_activation_budget.py:N: x = self.between(layer(x)).tanh()
-    8.0 KiB 2 x float32[64, 16] in layers.* at common_activation_budget.py:N: x = self.between(layer(x)).tanh()
+    16.0 KiB 4 x float32[64, 16] at ac_common.py:N: x = self.between(layer(x)).tanh()
+    8.0 KiB 2 x float32[64, 16] in layers.* at ac_common.py:N: x = self.between(layer(x)).tanh()
     5.1 KiB gradients of the graph's inputs and outputs""",
         )
 

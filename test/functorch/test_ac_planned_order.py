@@ -2,6 +2,8 @@
 import re
 from unittest import mock
 
+from ac_common import budget_config, BudgetTestCase, Stack
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -10,11 +12,6 @@ from torch._functorch._activation_checkpointing.plan import register_plan_observ
 from torch._inductor import config
 from torch._inductor.activation_memory import InductorModel
 from torch._inductor.utils import fresh_cache, run_and_get_code
-from torch.testing._internal.common_activation_budget import (
-    budget_config,
-    BudgetTestCase,
-    Stack,
-)
 from torch.testing._internal.common_utils import run_tests, slowTest
 
 
@@ -103,7 +100,7 @@ class TestPlannedOrder(BudgetTestCase):
     def test_planned_graph_and_its_unplanned_twin_share_no_code(self):
         with fresh_cache():
             plan, _ = self.compile_and_count_hits(0.0, "peak_aware")
-            self.assertTrue(plan.keeps_order)
+            self.assertTrue(plan.spec.keeps_order)
             self.assertEqual(self.compile_and_count_hits(0.0, "peak_aware")[1], 2)
             with mock.patch.object(InductorModel, "keep_order"):
                 self.assertEqual(self.compile_and_count_hits(0.0, "peak_aware")[1], 0)
@@ -121,7 +118,9 @@ class TestPlannedOrder(BudgetTestCase):
 
         roomy = plan_within("1GiB")
         tight = plan_within(roomy.summary.predicted_peak_bytes + 1)
-        self.assertEqual((roomy.keeps_order, tight.keeps_order), (False, True))
+        self.assertEqual(
+            (roomy.spec.keeps_order, tight.spec.keeps_order), (False, True)
+        )
 
     @slowTest
     def test_default_plan_that_meets_a_limit_gets_the_default_code(self):

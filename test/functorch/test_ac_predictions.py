@@ -1,21 +1,18 @@
 # Owner(s): ["module: functorch"]
+from ac_common import BudgetTestCase, run_step, Stack
+from ac_common_peak import plan_and_measure, WORKLOADS
+
 import torch
 import torch._inductor.config
 import torch.nn.functional as F
 from torch import nn
 from torch._functorch import partitioners
-from torch._functorch._activation_checkpointing.graph.backend import BackendModel
-from torch._functorch._activation_checkpointing.graph.buffers import BufferGraph
-from torch._functorch._activation_checkpointing.peak.liveness import predict_peak
+from torch._functorch._activation_checkpointing.memory.backend import BackendModel
+from torch._functorch._activation_checkpointing.memory.buffers import BufferGraph
+from torch._functorch._activation_checkpointing.memory.liveness import predict_peak
 from torch._higher_order_ops import scan
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.testing._internal.common_activation_budget import (
-    BudgetTestCase,
-    run_step,
-    Stack,
-)
-from torch.testing._internal.common_activation_peak import plan_and_measure, WORKLOADS
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
@@ -164,7 +161,12 @@ class TestPredictions(BudgetTestCase):
         self.assertLessEqual(by_peak, by_saved_bytes)
 
     def test_a_tile_of_one_image_stays_channels_last(self):
-        self.assertPredicted(TokensAsImage(), torch.randn(4, 1024, 8), 0.0)
+        self.assertPredicted(
+            TokensAsImage(),
+            torch.randn(4, 1024, 8),
+            0.0,
+            activation_memory_peak_limit=2**30,
+        )
 
     def test_a_size_that_backward_reads_keeps_no_tensor_alive(self):
         model = Stack(lambda x: torch.cat([x, x[1:]]), depth=2)

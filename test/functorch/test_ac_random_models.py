@@ -4,12 +4,12 @@ import importlib.util
 import os
 import unittest
 
+from ac_common import BudgetTestCase, run_step
 from ac_random_programs import Block, OPS, WIDTH
 from hypothesis import given, HealthCheck, Phase, seed, settings, strategies as st
 
 import torch
 from torch import nn
-from torch.testing._internal.common_activation_budget import BudgetTestCase, run_step
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,

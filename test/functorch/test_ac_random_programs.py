@@ -13,21 +13,21 @@ import re
 from dataclasses import replace
 from typing import NamedTuple
 
+from ac_common import budget_config
+from ac_common_limit import MemoryLimitTestCase
 from ac_random_programs import Model, Program
+from activation_benchmark.measure import peak_bytes, relative_error
+from activation_benchmark.total import total_peak
 
 import torch
 import torch._inductor.config
-from torch._functorch._activation_checkpointing.peak.strategy import LimitOutOfReach
-from torch.testing._internal.common_activation_budget import budget_config
-from torch.testing._internal.common_memory_limit import MemoryLimitTestCase
+from torch._functorch._activation_checkpointing.search.peak import LimitOutOfReach
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
     run_tests,
     slowTest,
 )
-from torch.utils._activation_benchmark.measure import peak_bytes, relative_error
-from torch.utils._activation_benchmark.total import total_peak
 from torch.utils.memory_limit import MemoryLimit
 
 
@@ -267,8 +267,8 @@ class TestRandomPrograms(MemoryLimitTestCase):
     def test_inductor(self, seed):
         self.check(seed, "inductor")
 
-    def test_limit_holds_where_the_leanest_plan_is_predicted_too_high(self):
-        # It leaves room for a gradient that the unused output never gets.
+    def test_limit_holds_where_an_output_gets_no_gradient(self):
+        # What was saved for that gradient is then never read.
         blocks = (("bernoulli", True, None),)
         program = Program(blocks, "unused", False, "float32", (5, 331), False, False)
         nbytes = int(0.873 * run_loop(program, "aot_eager").peak)

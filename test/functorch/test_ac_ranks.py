@@ -6,16 +6,17 @@ import tempfile
 import unittest
 from unittest import mock
 
+from ac_common import budget_config
+from activation_benchmark.arms import Settings
+from activation_benchmark.isolation import Job
+from activation_benchmark.measure import peak_bytes
+
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch._functorch._activation_checkpointing.plan import register_plan_observer
 from torch.distributed._functional_collectives import all_reduce
-from torch.testing._internal.common_activation_budget import budget_config
 from torch.testing._internal.common_utils import run_tests, TestCase
-from torch.utils._activation_benchmark.arms import Settings
-from torch.utils._activation_benchmark.isolation import Job
-from torch.utils._activation_benchmark.measure import peak_bytes
 
 
 # Each rank's rows, and the limit.

@@ -5,17 +5,13 @@ import tempfile
 import unittest
 from unittest import mock
 
+from ac_common import budget_config, BudgetTestCase, run_step, Stack
+
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch._functorch._activation_checkpointing.plan import register_plan_observer
-from torch.testing._internal.common_activation_budget import (
-    budget_config,
-    BudgetTestCase,
-    run_step,
-    Stack,
-)
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,

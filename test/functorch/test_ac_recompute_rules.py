@@ -1,16 +1,12 @@
 # Owner(s): ["module: functorch"]
 import functools
 
+from ac_common import budget_config, BudgetTestCase, run_step, Stack
+
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
-from torch.testing._internal.common_activation_budget import (
-    budget_config,
-    BudgetTestCase,
-    run_step,
-    Stack,
-)
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,

@@ -3,23 +3,24 @@ import functools
 import multiprocessing
 import os
 import signal
+import sys
 import tempfile
 import unittest
+from pathlib import Path
 from unittest import mock
 
 import torch
 from torch import nn
 from torch.testing._internal.common_utils import IS_WINDOWS, run_tests, TestCase
-from torch.utils._activation_benchmark.arms import (
-    Arm,
-    ArmFailed,
-    Result,
-    Settings,
-    Step,
-)
-from torch.utils._activation_benchmark.isolation import run_isolated
-from torch.utils._activation_benchmark.results import read_result, result_cells
-from torch.utils._activation_benchmark.runner import Runner
+
+
+ROOT = Path(__file__).resolve().parents[2]
+sys.path.insert(0, str(ROOT / "benchmarks" / "dynamo" / "activation_memory"))
+
+from activation_benchmark.arms import Arm, ArmFailed, Result, Settings, Step
+from activation_benchmark.isolation import run_isolated
+from activation_benchmark.results import read_result, result_cells
+from activation_benchmark.runner import Runner
 
 
 def process_kind():

@@ -1,16 +1,13 @@
 # Owner(s): ["module: functorch"]
+from ac_common import budget_config, BudgetTestCase, run_step, Stack
+from activation_benchmark.measure import relative_error
+
 import torch
 import torch._inductor.config
 import torch.nn.functional as F
 from torch import nn
 from torch._functorch import config
 from torch._inductor import metrics
-from torch.testing._internal.common_activation_budget import (
-    budget_config,
-    BudgetTestCase,
-    run_step,
-    Stack,
-)
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
@@ -18,7 +15,6 @@ from torch.testing._internal.common_utils import (
     slowTest,
     subtest,
 )
-from torch.utils._activation_benchmark.measure import relative_error
 from torch.utils.checkpoint import checkpoint
 
 

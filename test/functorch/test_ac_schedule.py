@@ -1,9 +1,11 @@
 # Owner(s): ["module: functorch"]
+from ac_common_peak import Residual
+from ac_common_tiles import train
+from activation_benchmark.measure import relative_error
+
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.testing._internal.common_activation_peak import Residual
-from torch.testing._internal.common_activation_tiles import train
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
@@ -11,7 +13,6 @@ from torch.testing._internal.common_utils import (
     slowTest,
     TestCase,
 )
-from torch.utils._activation_benchmark.measure import relative_error
 
 
 class Loss(nn.Sequential):
@@ -73,7 +74,7 @@ class TestSchedule(TestCase):
         summary = deep.plans[0].summary
         self.assertGreater(summary.recomputed_flops, summary.forward_flops)
 
-    def test_towers_are_not_rebuilt_together(self):
+    def test_branches_are_not_rebuilt_together(self):
         x = torch.randn(4096, 8)
         one, two = (self.lowest(Towers(n), x) for n in (1, 2))
         self.assertLess(two.peak_bytes, 1.15 * one.peak_bytes)

@@ -4,6 +4,11 @@
 import warnings
 from unittest import mock
 
+from ac_common import BudgetTestCase
+from ac_common_peak import Residual
+from ac_common_tiles import batch, cross_entropy, LanguageModel, train
+from activation_benchmark.measure import relative_error
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -11,17 +16,9 @@ from torch._dynamo.exc import BackendCompilerFailed
 from torch._functorch._activation_checkpointing.tiles import (
     blocks,
     fallback,
-    layouts,
     options,
     regions,
-)
-from torch.testing._internal.common_activation_budget import BudgetTestCase
-from torch.testing._internal.common_activation_peak import Residual
-from torch.testing._internal.common_activation_tiles import (
-    batch,
-    cross_entropy,
-    LanguageModel,
-    train,
+    tiler,
 )
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
@@ -30,16 +27,15 @@ from torch.testing._internal.common_utils import (
     slowTest,
     subtest,
 )
-from torch.utils._activation_benchmark.measure import relative_error
 
 
 STAGES = {
-    "blocks": (blocks, "_valleys"),
+    "blocks": (blocks, "_bottlenecks"),
     "finding": (regions.RegionFinder, "_members"),
     "ranking": (options.OptionFinder, "_rank"),
-    "pricing": (options.OptionFinder, "_overhead"),
-    "tracing": (layouts, "trace_loop"),
-    "drafting": (layouts, "Draft"),
+    "costing": (options.OptionFinder, "_overhead"),
+    "tracing": (tiler, "trace_loop"),
+    "building": (tiler, "TiledGraph"),
 }
 
 
@@ -118,7 +114,7 @@ class TestTileFaults(BudgetTestCase):
             found.append(blocks.Blocks(program))
             return found[-1]
 
-        with mock.patch.object(layouts, "Blocks", recorded):
+        with mock.patch.object(tiler, "Blocks", recorded):
             actual = train(model, inputs, 0.0, backward=backward)
         expected = train(model, inputs, backward=backward)
         self.assertLess(relative_error(actual.gradients, expected.gradients), 1e-4)

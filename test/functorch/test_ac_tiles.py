@@ -3,16 +3,9 @@ import copy
 import functools
 import re
 
-import torch
-import torch.nn.functional as F
-from torch import nn
-from torch._dynamo.exc import BackendCompilerFailed
-from torch._dynamo.utils import counters
-from torch._functorch import config
-from torch._inductor.utils import fresh_cache
-from torch.testing._internal.common_activation_budget import budget_config
-from torch.testing._internal.common_activation_peak import Residual, WORKLOADS
-from torch.testing._internal.common_activation_tiles import (
+from ac_common import budget_config
+from ac_common_peak import Residual, WORKLOADS
+from ac_common_tiles import (
     batch,
     cross_entropy,
     LanguageModel,
@@ -20,6 +13,15 @@ from torch.testing._internal.common_activation_tiles import (
     VOCABULARY,
     WIDTH,
 )
+from activation_benchmark.measure import relative_error
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch._dynamo.exc import BackendCompilerFailed
+from torch._dynamo.utils import counters
+from torch._functorch import config
+from torch._inductor.utils import fresh_cache
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
@@ -27,7 +29,6 @@ from torch.testing._internal.common_utils import (
     slowTest,
     TestCase,
 )
-from torch.utils._activation_benchmark.measure import relative_error
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -445,7 +446,7 @@ class TestTilesInTheLog(TestCase):
         self.assertExpectedInline(
             self.log(cross_entropy),
             """\
-    16 tiles in forward at common_activation_tiles.py: return self.head(self.body(self.table(ids)))""",
+    16 tiles in forward at ac_common_tiles.py: return self.head(self.body(self.table(ids)))""",
         )
 
     def test_tensor_that_is_returned(self):

@@ -1,17 +1,12 @@
 # Owner(s): ["module: functorch"]
 
+from ac_common import budget_config
+from ac_common_limit import MemoryLimitTestCase, Model, tokens, train
 from accelerate.utils import find_executable_batch_size
 from pytorch_lightning.utilities.memory import is_oom_error
 
 import torch
-from torch.testing._internal.common_activation_budget import budget_config
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
-from torch.testing._internal.common_memory_limit import (
-    MemoryLimitTestCase,
-    Model,
-    tokens,
-    train,
-)
 from torch.testing._internal.common_utils import run_tests
 from torch.utils.memory_limit import MemoryLimit
 

@@ -5,11 +5,11 @@ import tempfile
 
 import peft
 import transformers
+from ac_common_limit import MemoryLimitTestCase
+from activation_benchmark.total import total_peak
 
 import torch
-from torch.testing._internal.common_memory_limit import MemoryLimitTestCase
 from torch.testing._internal.common_utils import run_tests
-from torch.utils._activation_benchmark.total import total_peak
 from torch_knapsack.hf import limit_memory
 
 

@@ -6,12 +6,12 @@ import warnings
 
 import peft
 import transformers
+from ac_common_limit import MemoryLimitTestCase
 from test_hf import llama, pad, rows
 from tool_fixtures import ROOT
 
 import torch
 import torch.distributed as dist
-from torch.testing._internal.common_memory_limit import MemoryLimitTestCase
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,

@@ -7,13 +7,13 @@ import tempfile
 import unittest
 from pathlib import Path
 
+from ac_common import has_values
 from tool_fixtures import ROOT
 
 import mock_gpu
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.testing._internal.common_activation_budget import has_values
 
 
 GiB = 2**30

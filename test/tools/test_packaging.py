@@ -64,7 +64,8 @@ class TestPackaging(ToolTestCase):
         (built,) = self.tmp.glob("*.whl")
         with zipfile.ZipFile(built) as archive:
             tops = {name.partition("/")[0] for name in archive.namelist()}
-        self.assertEqual({t for t in tops if "dist-info" not in t}, {"torch_knapsack"})
+        packages = {top for top in tops if "dist-info" not in top}
+        self.assertEqual(packages, {"activation_benchmark", "torch_knapsack"})
         self.pip("install", "--target", self.target, built)
         self.check_round_trip()
 

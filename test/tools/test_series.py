@@ -225,6 +225,14 @@ class TestSeries(ToolTestCase):
         tree.export(self.project)
         self.assertRegex(self.problems(checks.applies), "^1, 203-again.patch alone: ")
 
+    def test_patch_of_a_chain_may_build_on_the_earlier_ones(self):
+        self.add("203-again", {"torch/plan.py": PLAN.replace(b"d", b"DD")})
+        tree.export(self.project)
+        path = self.project.patches / "manifest.ini"
+        chain = "independent = true\nchain = 201 202 203"
+        path.write_text(path.read_text().replace("independent = true", chain))
+        self.assertEqual(self.problems(checks.applies), "")
+
     def test_stack_must_apply_on_only_the_stacks_that_it_needs(self):
         self.add_ours("401-through-3", {"torch/grows.py": b"x = 1\ny = 5\n"})
         self.assertEqual(self.problems(checks.applies), "")

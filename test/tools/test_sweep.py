@@ -12,6 +12,9 @@ import unittest
 from pathlib import Path
 from unittest import mock
 
+from activation_benchmark import planning
+from activation_benchmark.arms import Arm, Result
+
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
@@ -20,8 +23,6 @@ from torch.testing._internal.common_utils import (
     subtest,
     TestCase,
 )
-from torch.utils._activation_benchmark import planning
-from torch.utils._activation_benchmark.arms import Arm, Result
 from torch_knapsack import cli, sweep_report
 from torch_knapsack.errors import ToolError
 

@@ -55,7 +55,7 @@ def applies(project: Project) -> Iterator[str]:
         stack = project.manifest.stack_of(name)
         runs[f"stack {stack.number} on what it needs"] = _up_to(project, names, name)
         if stack.independent:
-            runs[f"{name} alone"] = [name]
+            runs[f"{name} alone"] = _alone(project, names, name)
     for label, run in list(runs.items()):  # one that starts another adds nothing
         if any(other[: len(run)] == run for k, other in runs.items() if k != label):
             del runs[label]
@@ -90,13 +90,13 @@ def own_tests(
         print(f"{name}: {' '.join(tests) or 'has no tests'}", flush=True)
         if not tests:
             continue
-        run = [name] if stack.independent else _up_to(project, list(patches), name)
+        run = (_alone if stack.independent else _up_to)(project, list(patches), name)
         with tempfile.TemporaryDirectory(prefix="torch-knapsack-") as scratch:
             overlay(site, Path(scratch))
             apply_patches(Path(scratch), map(patches.__getitem__, run))
             # Keeps pytest from looking further up for settings.
             Path(scratch, "pytest.ini").touch()
-            env = dict(os.environ, PYTHONPATH=scratch)
+            env = dict(os.environ, PYTHONPATH=scratch, OMP_NUM_THREADS="1")
             command = [python, "-m", "pytest", "-q", "-n", "2", *tests]
             if subprocess.run(command, cwd=scratch, env=env).returncode != 0:
                 below = " ".join(other[:3] for other in run[:-1]) or "stock"
@@ -108,6 +108,13 @@ def _up_to(project: Project, names: list[str], last: str) -> list[str]:
     stack_of = project.manifest.stack_of
     wanted = {stack_of(last).number, *stack_of(last).needs}
     return [n for n in names[: names.index(last) + 1] if stack_of(n).number in wanted]
+
+
+def _alone(project: Project, names: list[str], last: str) -> list[str]:
+    """A patch of an independent stack, after the earlier ones of its chain."""
+    chain = project.manifest.stack_of(last).chain
+    earlier = names[: names.index(last)] if last[:3] in chain else []
+    return [*(name for name in earlier if name[:3] in chain), last]
 
 
 def _site(python: Path) -> Path:

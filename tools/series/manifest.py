@@ -19,6 +19,7 @@ class Stack:
     subject: str
     needs: frozenset[int]  # directly or not
     independent: bool  # each patch must also stand alone on stock PyTorch
+    chain: tuple[str, ...] = ()  # but these patches' numbers, each on those before it
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,7 @@ def _stacks(parser: configparser.ConfigParser) -> dict[int, Stack]:
     for name in sorted(set(parser.sections()) - {"series"}):
         if not re.fullmatch(r"stack \d", name):
             raise ValueError(f"[{name}] is neither [series] nor [stack DIGIT]")
-        _require_known(parser[name], "subject", "needs", "independent")
+        _require_known(parser[name], "subject", "needs", "independent", "chain")
         direct = frozenset(map(int, parser.get(name, "needs", fallback="").split()))
         if unknown := sorted(direct.difference(stacks)):
             raise ValueError(f"[{name}] needs {unknown[0]}, which is no earlier stack")
@@ -92,5 +93,6 @@ def _stacks(parser: configparser.ConfigParser) -> dict[int, Stack]:
             subject=parser.get(name, "subject"),
             needs=direct.union(*(stacks[number].needs for number in direct)),
             independent=parser.getboolean(name, "independent", fallback=False),
+            chain=tuple(parser.get(name, "chain", fallback="").split()),
         )
     return stacks

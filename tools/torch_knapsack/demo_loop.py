@@ -3,10 +3,11 @@
 import contextlib
 from collections.abc import Callable
 
+from activation_benchmark.arms import Step
+from activation_benchmark.total import total_peak
+
 import torch
 from torch._functorch._activation_checkpointing.summary import format_bytes
-from torch.utils._activation_benchmark.arms import Step
-from torch.utils._activation_benchmark.total import total_peak
 from torch.utils.memory_limit import MemoryLimit
 
 

@@ -2,10 +2,11 @@
 
 from typing import Any
 
+from activation_benchmark.arms import find_head, InvalidStep, Step
+
 import torch
 import torch.nn.functional as F
 from torch import nn, Tensor
-from torch.utils._activation_benchmark.arms import find_head, InvalidStep, Step
 
 
 _LAYERS = 8

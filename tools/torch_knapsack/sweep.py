@@ -7,9 +7,10 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 
+from activation_benchmark.arms import Arm, Result, Settings, Step
+from activation_benchmark.runner import Runner
+
 from torch._functorch._activation_checkpointing.peak_limit import parse_bytes
-from torch.utils._activation_benchmark.arms import Arm, Result, Settings, Step
-from torch.utils._activation_benchmark.runner import Runner
 from . import sweep_report
 from .errors import ToolError
 

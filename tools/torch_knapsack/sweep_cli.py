@@ -117,7 +117,7 @@ def _check_environment(args: argparse.Namespace) -> None:
             raise ToolError(f"--plot: {args.plot} must end in .png, .svg or .pdf")
         _require("matplotlib", "--plot")
     try:
-        from torch.utils._activation_benchmark.planning import is_patched
+        from activation_benchmark.planning import is_patched
     except ModuleNotFoundError as error:
         if error.name in ("torch", "torch._functorch", "torch.utils"):
             raise ToolError("PyTorch is not installed in this environment") from error

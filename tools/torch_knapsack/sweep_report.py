@@ -5,9 +5,10 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from torch.utils._activation_benchmark import plot
-from torch.utils._activation_benchmark.arms import Arm, Result
-from torch.utils._activation_benchmark.results import arm_cells, CsvFile, result_cells
+from activation_benchmark import plot
+from activation_benchmark.arms import Arm, Result
+from activation_benchmark.results import arm_cells, CsvFile, result_cells
+
 from .errors import ToolError
 
 

@@ -7,8 +7,9 @@ import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from activation_benchmark.arms import InvalidStep, Step
+
 from torch import nn, Tensor
-from torch.utils._activation_benchmark.arms import InvalidStep, Step
 
 
 def load_step(spec: str, layer_classes: Sequence[str], head: str | None = None) -> Step:

@@ -11,6 +11,7 @@ none and a state can be larger than an op's result.
 from __future__ import annotations
 
 import collections
+import contextlib
 import ctypes
 import itertools
 import random
@@ -26,7 +27,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 
 if TYPE_CHECKING:
-    from collections.abc import Iterable, Mapping, Sequence
+    from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 
 _DREW_NOTHING = 0
@@ -80,6 +81,22 @@ def _write(states: Mapping[str, Any]) -> None:
             _set_state(name, state)
 
 
+def generator_states(devices: Iterable[str]) -> dict[str, Any]:
+    """Those of every global generator that a computation on ``devices`` may draw from."""
+    modules = (name for name in ("random", "numpy.random") if name in sys.modules)
+    return _read({"cpu", *devices, *modules})
+
+
+@contextlib.contextmanager
+def drawing_from(states: Mapping[str, Any]) -> Iterator[None]:
+    current = _read(states)
+    _write(states)
+    try:
+        yield
+    finally:
+        _write(current)
+
+
 def _deposit(states: Mapping[str, Any]) -> torch.Tensor:
     number = next(_tickets) if states else _DREW_NOTHING
     ticket = torch.full((1,), number, dtype=torch.int64, device="cpu")
@@ -116,8 +133,7 @@ class RunAndSaveGenerators(HigherOrderOperator):
         if fake_mode := _fake_mode_of(args, kwargs):
             with fake_mode:
                 return _deposit({}), op(*args, **kwargs)
-        modules = (name for name in ("random", "numpy.random") if name in sys.modules)
-        before = _read({"cpu", *devices, *modules})
+        before = generator_states(devices)
         result = op(*args, **kwargs)
         after = _read(before)
         return _deposit({k: v for k, v in before.items() if v != after[k]}), result
@@ -141,12 +157,8 @@ class RunWithGenerators(HigherOrderOperator):
                 f"{op} draws random numbers, and backward can no longer draw them "
                 "again. Give it the tag torch.Tag.nondeterministic_seeded."
             )
-        current = _read(_states[number])
-        _write(_states[number])
-        try:
+        with drawing_from(_states[number]):
             return op(*operands, **kwargs)
-        finally:
-            _write(current)
 
 
 run_and_save_generators = RunAndSaveGenerators()

@@ -16,7 +16,7 @@ seven ways, and refrains from them in a planned graph, and only there:
   the peak, which can be well above the planned one. So a buffer is reused by the
   next kernel or freed.
 * The pass that reorders for peak memory counts only buffers. It would move work ahead
-  of an op with a large scratch memory, such as a convolution. So it keeps the order.
+  of an op with a large workspace, such as a convolution. So it keeps the order.
 * Lowering leaves an elementwise result as an expression until a buffer is needed. Each
   call that asks for a layout then gets a copy of its own, a write to an input waits
   for the graph's end, with all that it reads, and attention's mask is written out for
@@ -35,17 +35,20 @@ from typing import Any, TYPE_CHECKING
 import torch
 import torch.utils._pytree as pytree
 from torch import fx
-from torch._functorch._activation_checkpointing.compat import (
-    realize_threshold,
-    size_hint,
-)
-from torch._functorch._activation_checkpointing.graph.backend import (
-    BackendModel,
+from torch._functorch._activation_checkpointing.analysis.ops import (
     CONVOLUTIONS,
     is_pointwise,
     op_packet,
 )
-from torch._functorch._activation_checkpointing.graph.values import is_tensor, is_view
+from torch._functorch._activation_checkpointing.analysis.values import (
+    is_tensor,
+    is_view,
+)
+from torch._functorch._activation_checkpointing.compat import (
+    realize_threshold,
+    size_hint,
+)
+from torch._functorch._activation_checkpointing.memory.backend import BackendModel
 from torch._higher_order_ops.auto_functionalize import (
     auto_functionalized,
     auto_functionalized_v2,

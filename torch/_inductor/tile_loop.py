@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any, TYPE_CHECKING
 
 from torch._higher_order_ops.tile_loop import Port, tile_loop
-from torch._inductor import config, ir
+from torch._inductor import config, fx_utils, ir
 from torch._inductor.activation_memory import TILE_SETTINGS_ON_GPU
 from torch._inductor.lowering import register_lowering
 from torch._inductor.utils import convert_shape_to_inductor
@@ -20,9 +19,19 @@ if TYPE_CHECKING:
     from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 
 
-# From 2.13, FakeTensorUpdater warns of any op with a subgraph that it does not list. It
-# then keeps the subgraph's inputs as they are, which is right for a body.
-warnings.filterwarnings("ignore", ".* subgraph args to function tile_loop!")
+def _register_with_fake_tensor_updater() -> None:
+    """From 2.13 it lists the ops with subgraphs. A body keeps the inputs that it has."""
+    if others := getattr(fx_utils, "_extract_subgraphs_and_args", None):
+
+        def extract(node: torch.fx.Node, valid: Any, *args: Any, **kwargs: Any) -> Any:
+            if node.target is tile_loop:
+                return iter([(args[0], None)])
+            return others(node, valid, *args, **kwargs)
+
+        fx_utils._extract_subgraphs_and_args = extract  # type: ignore[attr-defined]
+
+
+_register_with_fake_tensor_updater()
 
 
 class TileLoop(ir.InvokeSubgraph):

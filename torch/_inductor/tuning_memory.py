@@ -29,11 +29,23 @@ _ALIGNMENT = 16
 _LEAST_SIZE = 256
 
 
-def _free_bytes() -> int | None:
-    """What a running step's ``MemoryLimit`` leaves of the current device."""
-    from torch.utils._memory_limit import hooks
+# Not per thread: backward tunes its kernels on its own.
+_headroom: Callable[[], int | None] | None = None
 
-    return hooks.active_loop and hooks.active_loop.free_bytes()
+
+@contextlib.contextmanager
+def keeping_to(headroom_bytes: Callable[[], int | None]) -> Iterator[None]:
+    """That gives what the current device may still allocate, or None if it has no limit."""
+    global _headroom
+    outer, _headroom = _headroom, headroom_bytes
+    try:
+        yield
+    finally:
+        _headroom = outer
+
+
+def _free_bytes() -> int | None:
+    return _headroom() if _headroom else None
 
 
 def is_limited() -> bool:
@@ -52,10 +64,12 @@ def clone_budget_bytes(unlimited_bytes: int) -> int:
 
 
 @contextlib.contextmanager
-def _timing_in(room_bytes: int) -> Iterator[None]:
-    """Flush with at most half of the room, and leave no trace in a step's measures."""
+def _timing_in(headroom_bytes: int) -> Iterator[None]:
+    """Flush with at most half of the headroom, and leave no trace in a step's measures."""
     attributes = vars(benchmarker).copy()
-    vars(benchmarker)["L2_cache_size"] = min(_flush_bytes(), max(room_bytes, 0) // 2)
+    vars(benchmarker)["L2_cache_size"] = min(
+        _flush_bytes(), max(headroom_bytes, 0) // 2
+    )
     reserved_bytes = torch.accelerator.memory_reserved()
     try:
         with _disable_current_modes():
@@ -82,13 +96,13 @@ def _halved(size: int) -> int:
     return size // (2 * _ALIGNMENT) * _ALIGNMENT + size % _ALIGNMENT
 
 
-def _sizes_within(sizes: Sequence[int], room_elements: int) -> list[int] | None:
+def _sizes_within(sizes: Sequence[int], headroom_elements: int) -> list[int] | None:
     """A matmul's (batch, m, k, n), with the largest halved until timing it fits."""
     sizes = list(sizes)
     while True:
         batch, m, k, n = sizes
         # Each operand is padded. So are the result and a bias, which may be as large.
-        if batch * (2 * (m * k + k * n) + 4 * m * n) <= room_elements:
+        if batch * (2 * (m * k + k * n) + 4 * m * n) <= headroom_elements:
             return sizes
         if batch > 1:
             sizes[0] //= 2
@@ -99,7 +113,7 @@ def _sizes_within(sizes: Sequence[int], room_elements: int) -> list[int] | None:
 
 
 def _resized(example: Any, shape: Sequence[int]) -> torch.Tensor:
-    from torch._functorch._activation_checkpointing.graph.sizes import dim_order
+    from torch._functorch._activation_checkpointing.analysis.sizes import dim_order
 
     with example.fake_mode:
         return torch.empty_permuted(
@@ -117,14 +131,17 @@ def pads_within_limit(should_pad: Callable[..., bool]) -> Callable[..., bool]:
         from torch._functorch._activation_checkpointing.compat import size_hint
         from torch._functorch._activation_checkpointing.peak_limit import parse_bytes
 
-        room_bytes = _free_bytes()
-        if room_bytes is None:
-            room_bytes = parse_bytes(functorch_config.activation_memory_peak_limit)
+        headroom_bytes = _free_bytes()
+        if headroom_bytes is None:
+            headroom_bytes = parse_bytes(functorch_config.activation_memory_peak_limit)
         *batches, m, k = map(size_hint, mat1.shape)
         whole = [math.prod(batches), m, k, size_hint(mat2.shape[-1])]
-        with torch.accelerator.device_index(mat1.device.index), _timing_in(room_bytes):
-            room_elements = (room_bytes - _flush_bytes()) // mat1.element_size()
-            if (sizes := _sizes_within(whole, room_elements)) is None:
+        with (
+            torch.accelerator.device_index(mat1.device.index),
+            _timing_in(headroom_bytes),
+        ):
+            headroom_elements = (headroom_bytes - _flush_bytes()) // mat1.element_size()
+            if (sizes := _sizes_within(whole, headroom_elements)) is None:
                 return False
             if sizes != whole:
                 mat1, mat2, input = _smaller(mat1, mat2, input, sizes)

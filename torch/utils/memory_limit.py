@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import re
+import warnings
 from typing import Any
 from typing_extensions import Self
 
 import torch
+from torch._dynamo import compile_scope
+from torch._dynamo.memory_limit import allocator, report
+from torch._dynamo.memory_limit.controller import Controller
 from torch._functorch._activation_checkpointing.peak_limit import parse_bytes
-from torch.utils._memory_limit import allocator, hooks, report
-from torch.utils._memory_limit.loop import device_of_weights, Loop
 
 
 __all__ = ["MemoryLimit"]
@@ -45,10 +47,10 @@ class MemoryLimit:
     r"""Keep each training step within ``limit``, and recompute as little as that allows.
 
     The limit covers every live tensor of this process on the device: weights, optimizer
-    state, gradients, eager code and all compiled graphs. The first two steps run on
-    plans that need the least memory, and are measured. Each graph that
-    :func:`torch.compile` made inside the ``with`` block is then compiled again, with
-    the fastest plan that fits. Printing the object shows what the peak consists of.
+    state, gradients, eager code and all compiled graphs. The first two steps are
+    measured. Each graph that :func:`torch.compile` makes inside the ``with`` block then
+    gets the fastest plan that fits, and another if the step changes. Outside the block
+    the limit has no effect. Printing the object shows what the peak consists of.
 
     In a distributed job, every rank must enter the block equally often.
 
@@ -57,7 +59,7 @@ class MemoryLimit:
             device's memory such as ``"90%"``. If the device has less to give, the step
             keeps to that, with a warning.
         device (torch.device or str, optional): the device to limit. Default: the
-            accelerator that holds the parameters at the first step, or else the CPU.
+            accelerator that the first compiled graph runs on, or else the CPU.
         strict (bool, optional): if ``False``, a limit that cannot be met gives a
             warning in place of :class:`torch.OutOfMemoryError`. Default: ``True``.
 
@@ -85,38 +87,47 @@ class MemoryLimit:
         self._nbytes, self._share = _read_limit(limit)
         # An empty tensor gives "cuda" its index.
         self._device = None if device is None else torch.empty(0, device=device).device
-        self._loop: Loop | None = None
+        self._controller: Controller | None = None
         self._step: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
 
     @property
     def peak_bytes(self) -> int | None:
         """The measured peak under the current plans; ``None`` before the first step."""
-        return self._loop.peak.nbytes if self._loop and self._loop.peak else None
+        peak = self._controller and self._controller.peak
+        return peak.nbytes if peak else None
 
     @property
     def settled(self) -> bool:
-        """Whether the plans are chosen and checked, so that steps are not measured."""
-        return self._loop is not None and self._loop.is_settled
+        """Whether the plans are chosen and checked, so that steps are only watched."""
+        return self._controller is not None and self._controller.is_settled
+
+    def _bytes_on(self, device: torch.device) -> int:
+        return self._nbytes or int(self._share * allocator.total_bytes(device))
 
     @torch.compiler.disable
     def __enter__(self) -> Self:
-        if hooks.active_loop is not None:
+        if compile_scope.active is not None:
             raise RuntimeError("MemoryLimit: a step under a limit is already running")
         # A batch size finder tries again, and the refused sizes must not be planned for.
-        if self._loop is None or self._loop.has_refused:
-            device = self._device or device_of_weights()
-            nbytes = self._nbytes or int(self._share * allocator.total_bytes(device))
-            self._loop = Loop(device, nbytes, self._strict)
-        self._step = self._loop.step()
+        if self._controller is None or self._controller.has_refused:
+            self._controller = Controller(self._device, self._bytes_on, self._strict)
+        self._step = self._controller.step()
         self._step.__enter__()
         return self
 
     @torch.compiler.disable
     def __exit__(self, *exception: Any) -> None:
-        self._step.__exit__(*exception)
+        try:
+            self._step.__exit__(*exception)
+        finally:
+            while self._controller and self._controller.unsaid:
+                # Between this and the user's line is the wrapper of disable().
+                warnings.warn(self._controller.unsaid.pop(0), stacklevel=3)
 
     def __repr__(self) -> str:
         return f"MemoryLimit({self._limit!r})"
 
     def __str__(self) -> str:
-        return report.table(self._loop) if self._loop else f"{self!r}: no step has run"
+        if self._controller is None:
+            return f"{self!r}: no step has run"
+        return report.table(self._controller.status())

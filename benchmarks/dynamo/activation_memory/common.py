@@ -4,15 +4,7 @@ import argparse
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import torch.utils
-
-
-# An unpatched PyTorch lacks the measuring package; it finds it in this tree.
-torch.utils.__path__.append(
-    str(Path(__file__).resolve().parents[3] / "torch" / "utils")
-)
-
-from torch.utils._activation_benchmark import (
+from activation_benchmark import (
     arms,
     by_hand,
     isolation,
@@ -22,7 +14,9 @@ from torch.utils._activation_benchmark import (
     results,
     runner,
 )
-from torch.utils._activation_benchmark.results import cell, Row
+from activation_benchmark.results import cell, Row
+
+import torch
 
 
 __all__ = [

@@ -58,7 +58,7 @@ class _Figures:
 
     @contextlib.contextmanager
     def step(self) -> Iterator[None]:
-        from torch.utils._activation_benchmark.total import total_peak
+        from activation_benchmark.total import total_peak
 
         if len(self.peaks) < self.steps - 1:
             with total_peak(self.peaks):

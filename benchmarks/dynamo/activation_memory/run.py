@@ -7,6 +7,7 @@
     python run.py loop --only whole ddp
     python run.py planning --stock-partitioners unpatched/partitioners.py
     python run.py report activation_memory.csv --plot peak.png
+    python run.py start
     python run.py step-time --only llama
     python run.py steps --limit 70GiB
 
@@ -22,6 +23,7 @@ import longest
 import loop
 import planning
 import report
+import start
 import step_time
 import steps
 from common import UsageError
@@ -35,6 +37,7 @@ def main(argv: list[str]) -> int:
         "loop": loop.main,
         "planning": planning.main,
         "report": report.main,
+        "start": start.main,
         "step-time": step_time.main,
         "steps": steps.main,
     }

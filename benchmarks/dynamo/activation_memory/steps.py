@@ -79,4 +79,4 @@ def main(argv: list[str]) -> int:
         )
         most_bytes = max(most_bytes, *peaks)
     print(f"\n{limit}")
-    return int(most_bytes > limit._loop.limit_bytes)  # type: ignore[union-attr]
+    return int(most_bytes > limit._controller.limit_bytes)  # type: ignore[union-attr]

@@ -162,12 +162,7 @@ def import_knapsack(path: Path) -> ModuleType:
     package = sys.modules[knapsack.__name__.rpartition(".")[0]]
     with mock.patch.object(package, "__path__", [str(path.parent)]):
         del sys.modules[knapsack.__name__]
-        module = importlib.import_module(knapsack.__name__)
-        # The solver imports these on demand, which would count as solving time.
-        for sibling in sorted(path.parent.glob("knapsack_*.py")):
-            if sibling.stem != "knapsack_evaluator":
-                importlib.import_module(f"{package.__name__}.{sibling.stem}")
-    return module
+        return importlib.import_module(knapsack.__name__)
 
 
 def stock_solver(function: Callable[..., Any], on_grid: bool = False) -> Solver:

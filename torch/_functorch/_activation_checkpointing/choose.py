@@ -1,11 +1,10 @@
 """
 Chooses what a joint graph saves for backward. ``partitioners.py`` calls only this.
 
-    joint graph -> safe rewrites -> Problem -> strategy -> Plan -> emit
-                   graph/           plan.py    budget/       |     emit.py
-                   prepare.py                  peak/         +-> observers
-                                               tiles/
-                                               ranks.py
+    joint graph -> safe rewrites -> Problem -> search -> PlanSpec -> apply
+                   safety/          problem.py  search/    plan.py     apply.py
+                   prepare.py       analysis/   tiles/                 report.py
+                                    memory/     transforms/
 
 Imports run one way, and nothing here imports the partitioner or a backend: the
 first hands in a ``Partitioner``, and the second attaches a ``BackendModel``.
@@ -13,68 +12,34 @@ first hands in a ``Partitioner``, and the second attaches a ``BackendModel``.
 
 from __future__ import annotations
 
-import contextlib
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import Any, TYPE_CHECKING
 
 import torch
 from torch._functorch import config
-from torch._functorch._activation_checkpointing.budget.strategy import (
-    KnapsackSearch,
-    plan_for_saved_bytes,
-)
-from torch._functorch._activation_checkpointing.compat import assuming_sizes
-from torch._functorch._activation_checkpointing.emit import emit, finish_graphs
-from torch._functorch._activation_checkpointing.graph.decisions import unpin_decisions
-from torch._functorch._activation_checkpointing.graph.flops import (
-    count_flops,
-    is_costly,
-)
-from torch._functorch._activation_checkpointing.graph.recompute_rules import (
-    find_unrecomputable,
-    make_safe,
-)
-from torch._functorch._activation_checkpointing.graph.scratch import ScratchProbe
-from torch._functorch._activation_checkpointing.graph.tangents import (
-    mark_optional_tangents,
-)
-from torch._functorch._activation_checkpointing.graph.values import is_body
-from torch._functorch._activation_checkpointing.peak.size_bounds import (
-    bound_sizes,
-    sizes_to_plan_for,
-)
-from torch._functorch._activation_checkpointing.peak.strategy import (
-    default_fits,
-    LimitOutOfReach,
-    plan_for_peak,
-)
-from torch._functorch._activation_checkpointing.peak_limit import get_peak_limit
-from torch._functorch._activation_checkpointing.plan import (
-    active_decider,
-    active_observers,
-    Plan,
-    Target,
-)
-from torch._functorch._activation_checkpointing.prepare import (
-    make_problem,
-    Partitioner,
-    rewritten,
-)
-from torch._functorch._activation_checkpointing.profiler import profile_node
-from torch._functorch._activation_checkpointing.ranks import outside_tracing, Ranks
-from torch._functorch._activation_checkpointing.report import report
-from torch._functorch._activation_checkpointing.settings import (
-    check_budget_settings,
-    note_settings_read,
-)
+from .analysis.flops import count_flops, is_costly
+from .analysis.values import is_body
+from .apply import apply_plan, finish_graphs
+from .compat import assuming_sizes
+from .distributed import outside_tracing, Ranks, shared_plan
+from .memory.workspace import WorkspaceProbe
+from .peak_limit import get_peak_limit
+from .plan import PlanSpec
+from .prepare import make_problem, Partitioner, rewritten
+from .problem import active_decider
+from .profiler import profile_node
+from .safety.recompute_rules import find_unrecomputable
+from .search.peak import default_fits, LimitOutOfReach, plan_for_peak
+from .search.saved_bytes import KnapsackSearch, plan_for_saved_bytes
+from .search.size_bounds import bound_sizes, sizes_to_plan_for
+from .settings import check_budget_settings, note_settings_read, Target
+from .transforms.tangents import mark_optional_tangents
 
 
 if TYPE_CHECKING:
-    import sympy
-
     from torch import fx
-    from torch._functorch._activation_checkpointing.graph.values import NodeInfo
-    from torch._functorch._activation_checkpointing.plan import Problem
+    from .analysis.values import NodeInfo
+    from .problem import Problem
 
 
 __all__ = [
@@ -89,9 +54,6 @@ __all__ = [
     "is_costly",
     "profile_node",
 ]
-
-# What a probe may allocate where there is no limit to keep to.
-_PROBE_BYTES = 2**30
 
 
 class FinalValues(list["fx.Node"]):
@@ -135,42 +97,41 @@ def choose_saved_values(
     if plans_peak or budget < 1:
         problem.backend.keep_layout(joint_graph)
     if decider:  # It has the ranks agree in its own way.
-        problem = rewritten(problem)
-        return _finish(problem, target, decider(problem), None)
+        return FinalValues(apply_plan(*decider(problem), target))
+
+    def agree(graph: fx.Graph, saved: list[fx.Node]) -> list[fx.Node]:
+        with outside_tracing():
+            return partitioner.agree_across_ranks(graph, saved)
+
     syncs = config._sync_decision_cross_ranks
     if not plans_peak:
-        if active_observers():
-            problem = problem.probing(ScratchProbe(_PROBE_BYTES))
-        problem, plan = _plan(problem, target, partitioner)
-        return _finish(problem, target, plan, partitioner if syncs else None)
+        problem, spec = _search(problem, target, partitioner)
+        return FinalValues(apply_plan(problem, spec, target, agree if syncs else None))
 
-    ranks = Ranks(joint_graph) if syncs else None
-    alone = not (ranks and ranks.are_several)
-    room_bytes = target.peak_limit_bytes or _PROBE_BYTES
-    with ranks.failing_together() if ranks else contextlib.nullcontext():
-        problem, plan, sizes = _plan_peak(
-            problem, target, partitioner, room_bytes, alone
-        )
-    with assuming_sizes(sizes):
-        shared = ranks and ranks.shared_plan(problem, plan)
-        saved = _finish(
-            problem, target, shared or plan, partitioner if shared else None
-        )
+    ranks = Ranks.compiling(joint_graph) if syncs else Ranks()
+    alone = ranks.count == 1
+    with ranks.failing_together():
+        if target.peak_limit_bytes:
+            problem, spec = _search_for_limit(problem, target, partitioner, alone)
+        else:
+            problem, spec = _search(problem, target, partitioner)
+    with assuming_sizes(dict(spec.sizes)):
+        shared = shared_plan(ranks, problem, spec) if syncs else None
+    saved = apply_plan(problem, shared or spec, target, agree if shared else None)
     if target.peak_limit_bytes:
-        bound_sizes(node_info, sizes, may_recompile=alone)
-    return saved
+        bound_sizes(node_info, dict(spec.sizes), may_recompile=alone)
+    return FinalValues(saved)
 
 
-def _plan(
+def _search(
     problem: Problem, target: Target, partitioner: Partitioner
-) -> tuple[Problem, Plan]:
+) -> tuple[Problem, PlanSpec]:
     # Where the default plan will do, the graph is left as it is, unless another rank's
     # may be rewritten.
     limit_bytes = target.peak_limit_bytes
     may_differ = limit_bytes and config._sync_decision_cross_ranks
     if target.budget == 1 and not may_differ and default_fits(problem, limit_bytes):
-        saved = problem.default_saved
-        return problem, Plan(saved, problem.order_on_demand(saved))
+        return problem, PlanSpec()
     problem = rewritten(problem)
     if target.solver == "peak_aware":
         return problem, plan_for_peak(problem, target)
@@ -179,44 +140,26 @@ def _plan(
     )
 
 
-def _plan_peak(
+def _search_for_limit(
     problem: Problem,
     target: Target,
     partitioner: Partitioner,
-    room_bytes: int,
     alone: bool,
-) -> tuple[Problem, Plan, dict[sympy.Symbol, int]]:
-    """Also return the dynamic sizes up to which the plan keeps to a limit."""
-    problem = problem.probing(ScratchProbe(room_bytes))
-    if not (limit_bytes := target.peak_limit_bytes):
-        return *_plan(problem, target, partitioner), {}
+    probe_bytes: int = 0,
+) -> tuple[Problem, PlanSpec]:
+    """The plan's ``sizes`` are those up to which it keeps to the limit."""
+    limit_bytes: Any = target.peak_limit_bytes
+    probe_bytes = probe_bytes or limit_bytes
+    problem = problem.probing(WorkspaceProbe(probe_bytes))
     refusal = LimitOutOfReach()
-    for sizes in sizes_to_plan_for(problem, limit_bytes, with_room=alone):
+    for sizes in sizes_to_plan_for(problem, limit_bytes, with_headroom=alone):
         try:
             with assuming_sizes(sizes):
-                return *_plan(problem.afresh(), target, partitioner), sizes
+                planned, spec = _search(problem.afresh(), target, partitioner)
+                return planned, replace(spec, sizes=planned.sizes())
         except LimitOutOfReach as error:
             refusal = error
-    if refusal.lowest_bytes <= room_bytes:
+    if refusal.lowest_bytes <= probe_bytes:
         raise refusal
-    # The figure in the error must hold as a limit, under which probes have more room.
-    return _plan_peak(problem, target, partitioner, refusal.lowest_bytes, alone)
-
-
-def _finish(
-    problem: Problem, target: Target, plan: Plan, syncing: Partitioner | None
-) -> FinalValues:
-    planned = plan.draft or problem
-    if plan.saved == problem.default_saved:
-        unpin_decisions(planned.joint_graph)
-    final = make_safe(planned.joint_graph, planned.node_info, list(plan.saved))
-    if syncing:
-        with outside_tracing():
-            final = syncing.agree_across_ranks(planned.joint_graph, final)
-    if tuple(final) != plan.saved:
-        planned = replace(planned)
-        order = planned.order_on_demand(final)
-        plan = replace(plan, saved=tuple(final), backward_order=order)
-
-    report(planned, target, plan)
-    return FinalValues(emit(problem, plan))
+    # The figure in the error must hold as a limit, under which probes may take more.
+    return _search_for_limit(problem, target, partitioner, alone, refusal.lowest_bytes)

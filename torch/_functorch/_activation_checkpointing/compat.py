@@ -59,9 +59,9 @@ def realize_threshold(inductor_config: Any, what: str, on_cpu: bool) -> int:
     return getattr(inductor_config, f"_realize_{what}_threshold_default")
 
 
-def cublas_scratch_bytes() -> int:
+def cublas_workspace_bytes() -> int:
     """What a matmul on CUDA allocates and frees. Until 2.15 its thread keeps that."""
     is_kept = os.getenv("TORCH_CUBLAS_WORKSPACE_CACHE") == "1"
-    if is_kept or torch.__version__ < "2.15" or not torch.cuda.is_available():
+    if is_kept or torch.__version__ < "2.15":
         return 0
     return torch.backends.cuda.cublas_workspace_size()

@@ -8,41 +8,29 @@ from dataclasses import dataclass, replace
 from typing import Any, TYPE_CHECKING
 
 from torch._functorch import config
-from torch._functorch._activation_checkpointing.graph.backend import backend_of
-from torch._functorch._activation_checkpointing.graph.custom_ops import (
-    pin_unreplayable_ops,
-)
-from torch._functorch._activation_checkpointing.graph.decisions import (
-    keep_in_backward,
-    pin_decisions,
-)
-from torch._functorch._activation_checkpointing.graph.flops import (
-    count_flops,
-    is_costly,
-)
-from torch._functorch._activation_checkpointing.graph.inputs import Inputs
-from torch._functorch._activation_checkpointing.graph.outputs import (
-    mark_overwritable_outputs,
-)
-from torch._functorch._activation_checkpointing.graph.recompute_rules import (
-    save_what_checkpoint_cannot_replay,
-)
-from torch._functorch._activation_checkpointing.graph.rewrites import (
+from .analysis.flops import count_flops, is_costly
+from .analysis.values import PARAMETER, storage_bytes
+from .memory.backend import backend_of
+from .problem import Problem
+from .safety.custom_ops import pin_unreplayable_ops
+from .safety.decisions import keep_in_backward, pin_decisions
+from .safety.inputs import Inputs
+from .safety.outputs import mark_overwritable_outputs
+from .safety.recompute_rules import save_what_checkpoint_cannot_replay
+from .safety.rewrites import (
     bypass_regions,
     expose_random_masks,
     read_sizes_early,
     restore_tuple_values,
 )
-from torch._functorch._activation_checkpointing.graph.values import PARAMETER
-from torch._functorch._activation_checkpointing.plan import Problem
 
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Mapping
 
     from torch import fx
-    from torch._functorch._activation_checkpointing.graph.backend import BackendModel
-    from torch._functorch._activation_checkpointing.graph.values import NodeInfo
+    from .analysis.values import NodeInfo
+    from .memory.backend import BackendModel
 
 
 log = logging.getLogger(__name__)
@@ -74,17 +62,19 @@ class Partitioner:
 def make_problem(
     joint_graph: fx.Graph, node_info: NodeInfo, partitioner: Partitioner
 ) -> Problem:
-    def is_priced(node: fx.Node) -> bool:
+    def is_estimated(node: fx.Node) -> bool:
         return is_costly(node) or partitioner.is_custom_op(node)
 
     save_what_checkpoint_cannot_replay(joint_graph)
+    backend = backend_of(joint_graph)
+    backend = backend.using(describe=functools.cache(backend.describe))
     return Problem(
         joint_graph,
         node_info,
-        _with_quantization(backend_of(joint_graph), node_info, partitioner),
+        _with_quantization(backend, node_info, partitioner),
         tuple(partitioner.min_cut(joint_graph, node_info)),
-        functools.cache(functools.partial(_price, partitioner.estimate_runtime)),
-        is_priced,
+        functools.cache(functools.partial(_runtime, partitioner.estimate_runtime)),
+        is_estimated,
     )
 
 
@@ -106,7 +96,7 @@ def _with_quantization(
     )
 
 
-def _price(estimate_runtime: Callable[[fx.Node], float], node: fx.Node) -> float:
+def _runtime(estimate_runtime: Callable[[fx.Node], float], node: fx.Node) -> float:
     """The built-in estimators run ops, which can raise. That must not fail a compile."""
     estimator = config.activation_memory_budget_runtime_estimator
     try:
@@ -114,21 +104,26 @@ def _price(estimate_runtime: Callable[[fx.Node], float], node: fx.Node) -> float
     except Exception:
         if not isinstance(estimator, str):
             raise
-        log.debug("%s is priced by its FLOPs alone", node.target, exc_info=True)
+        log.debug("%s is timed by its FLOPs alone", node.target, exc_info=True)
         flops = max(count_flops(node), 1)
         return flops / _FLOPS_PER_MS if estimator == "profile" else flops
 
 
-def rewritten(problem: Problem) -> Problem:
-    """``problem``, with its graph made safe and cheap for plans besides the default."""
+def rewritten(problem: Problem, spare_bytes: int = 0) -> Problem:
+    """
+    ``problem``, with its graph made safe and cheap for plans besides the default.
+    ``spare_bytes`` more may go to copies of inputs that the caller might overwrite.
+    """
     graph, node_info = problem.joint_graph, problem.node_info
     restore_tuple_values(graph)
     bypass_regions(graph, node_info)
     mark_overwritable_outputs(graph, node_info, problem.default_saved)
     inputs = Inputs(node_info, problem.default_saved)
     inputs.protect_state()
-    spare_bytes = int(_SPARE * problem.saved_bytes(problem.default_saved))
-    inputs.protect_small(spare_bytes, lambda node: PARAMETER not in node.meta)
+    default_bytes = problem.saved_bytes(problem.default_saved)
+    inputs.protect_small(int(_SPARE * default_bytes), lambda x: PARAMETER not in x.meta)
+    # A graph may be called many times, so a copy must leave it something to gain.
+    inputs.protect_small(spare_bytes, lambda x: storage_bytes(x) <= default_bytes // 2)
     pin_unreplayable_ops(node_info, problem.backend.replays_random_ops)
     expose_random_masks(graph, node_info)
     read_sizes_early(graph, node_info)

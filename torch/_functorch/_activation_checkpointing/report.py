@@ -7,37 +7,22 @@ from collections import Counter
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from torch._functorch._activation_checkpointing.graph.flops import count_flops
-from torch._functorch._activation_checkpointing.graph.names import (
-    describe_op,
-    describe_value,
-)
-from torch._functorch._activation_checkpointing.graph.values import (
-    EARLY,
-    forward_ops,
-    is_body,
-    storage_bytes,
-)
-from torch._functorch._activation_checkpointing.peak.liveness import (
-    LivenessModel,
-    predict_peak,
-)
-from torch._functorch._activation_checkpointing.plan import (
-    active_observers,
-    register_plan_observer,
-)
-from torch._functorch._activation_checkpointing.summary import PlanSummary
-from torch._functorch._activation_checkpointing.tiles.explain import (
-    tiled_regions,
-    untiled_tensors,
-)
 from torch._logging import getArtifactLogger, warning_once
+from .analysis.flops import forward_flops, recomputed_flops
+from .analysis.names import describe_op, describe_value
+from .analysis.values import is_body, storage_bytes
+from .memory.liveness import LivenessModel, predict_peak
+from .plan import active_observers, register_plan_observer
+from .summary import PlanSummary
+from .tiles.explain import tiled_regions, untiled_tensors
 
 
 if TYPE_CHECKING:
     from collections.abc import Iterable
 
-    from torch._functorch._activation_checkpointing.plan import Plan, Problem, Target
+    from .plan import Plan
+    from .problem import Problem
+    from .settings import Target
 
 
 # Handlers are attached by this name, whichever module does the logging.
@@ -66,7 +51,7 @@ def _largest(values: Iterable[tuple[int, str]]) -> tuple[tuple[int, str], ...]:
 def _alive_at_peak(model: LivenessModel) -> tuple[tuple[int, str], ...]:
     alive = [(model.graph.buffers[i], n) for i, n in model.alive_at_peak().items()]
     gradient_bytes = sum(n for buffer, n in alive if buffer.held_from_backward)
-    scratch_bytes = model.peak_bytes() - sum(n for _, n in alive)
+    workspace_bytes = model.peak_bytes() - sum(n for _, n in alive)
     return _largest(
         [
             *(
@@ -75,7 +60,7 @@ def _alive_at_peak(model: LivenessModel) -> tuple[tuple[int, str], ...]:
                 if not b.held_from_backward
             ),
             (gradient_bytes, "gradients of the graph's inputs and outputs"),
-            (max(scratch_bytes, 0), "scratch memory of that op"),
+            (max(workspace_bytes, 0), "workspace of that op"),
         ]
     )
 
@@ -83,33 +68,26 @@ def _alive_at_peak(model: LivenessModel) -> tuple[tuple[int, str], ...]:
 def summarize(problem: Problem, target: Target, plan: Plan) -> PlanSummary:
     solver = target.solver
     graph = problem.buffers_under(plan)
-    model = LivenessModel(graph, [0] * len(graph.ops), graph.buffers_of(plan.saved))
+    model = LivenessModel(graph, graph.buffers_of(plan.saved))
     peak = model.peak()
     info = problem.node_info
-    flops = {
-        op: count_flops(op)
-        for node in info.required_fw_nodes
-        for op in forward_ops(node, info)
-        if EARLY not in op.meta
-    }
-    recomputed = (op for node in plan.backward_order for op in forward_ops(node, info))
     kept = problem.kept_storages(plan.saved)
     return PlanSummary(
         solver=solver if isinstance(solver, str) else type(solver).__name__,
         budget=target.budget,
         saved_bytes=sum(map(storage_bytes, kept)),
-        budget_bytes=plan.budget_bytes,
+        budget_bytes=plan.spec.budget_bytes,
         predicted_peak_bytes=peak.nbytes,
         peak_location=peak.phase
         + (f" of {describe_op(peak.node)}" if peak.node else ""),
-        recomputed_flops=sum(flops.get(op, 0) for op in recomputed),
-        forward_flops=sum(flops.values()),
-        proved_optimal=plan.proved_optimal,
+        recomputed_flops=recomputed_flops(info, plan.saved),
+        forward_flops=forward_flops(info),
+        proved_optimal=plan.spec.proved_optimal,
         largest_saved=_largest((storage_bytes(n), describe_value(n)) for n in kept),
         alive_at_peak=_alive_at_peak(model),
         tiled=tiled_regions(problem),
         untiled=untiled_tensors(problem, plan)
-        if plan.keeps_order and target.tiling
+        if plan.spec.keeps_order and target.tiling
         else (),
     )
 
@@ -137,7 +115,7 @@ def report(problem: Problem, target: Target, plan: Plan) -> None:
             "returns beside its loss are freed before backward. Keep only the loss, "
             "as in model(**batch).loss.backward().",
         )
-    if plan.budget_bytes is not None and _saves_bytes_in_vain(problem, plan):
+    if plan.spec.budget_bytes is not None and _saves_bytes_in_vain(problem, plan):
         warning_once(
             log,
             "activation_memory_budget lowers the bytes that a graph saves, but not its "

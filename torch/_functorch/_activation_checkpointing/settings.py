@@ -4,6 +4,7 @@ import logging
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 
 from torch._functorch import config
@@ -23,6 +24,17 @@ _SOLVERS = (
 _ESTIMATORS = ("flops", "profile", "testing")
 
 _were_read: ContextVar[bool] = ContextVar("budget_settings_were_read")
+
+
+@dataclass(frozen=True)
+class Target:
+    """What the user asked for."""
+
+    # A built-in solver's name, or a CustomKnapsackSolver.
+    solver: object
+    budget: float
+    peak_limit_bytes: int | None = None
+    tiling: bool = True
 
 
 def note_settings_read() -> None:
@@ -64,10 +76,7 @@ def _check_name(setting: str, what: str, names: Sequence[str], custom: type) -> 
 
 
 def check_budget_settings(
-    memory_budget: Any,
-    custom_solver: type,
-    custom_estimator: type,
-    solvers: Sequence[str] = _SOLVERS,
+    memory_budget: Any, custom_solver: type, custom_estimator: type
 ) -> None:
     """
     Raise on a bad budget, solver or estimator before any work is done.
@@ -90,7 +99,7 @@ def check_budget_settings(
         _check_name(
             "activation_memory_budget_solver",
             "memory budget knapsack solver",
-            solvers,
+            _SOLVERS,
             custom_solver,
         )
         _check_name(

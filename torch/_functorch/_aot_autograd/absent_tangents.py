@@ -8,12 +8,14 @@ tangents as optional, backward is compiled for each set of them that turns up.
 
 from __future__ import annotations
 
-from typing import Any, TYPE_CHECKING, TypeVar
+from typing import Any, TYPE_CHECKING
 
 import torch
 from torch._dynamo.utils import get_metrics_context
-from torch._functorch._activation_checkpointing.graph.values import EXPECTED_ABSENT
-from torch._functorch._activation_checkpointing.graph.zeros import without_zero_inputs
+from torch._functorch._activation_checkpointing.analysis.values import EXPECTED_ABSENT
+from torch._functorch._activation_checkpointing.transforms.zeros import (
+    without_zero_inputs,
+)
 from torch._functorch._aot_autograd.utils import call_func_at_runtime_with_args
 from torch._guards import compile_context, CompileContext, tracing, TracingContext
 
@@ -22,9 +24,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
     from torch import fx
-
-
-_Function = TypeVar("_Function", bound=type[torch.autograd.Function])
+    from torch._functorch._aot_autograd.schemas import ViewAndMutationMeta
 
 
 def _optional_inputs(backward: fx.GraphModule) -> dict[int, bool]:
@@ -34,8 +34,6 @@ def _optional_inputs(backward: fx.GraphModule) -> dict[int, bool]:
 
 
 class _Backward:
-    # It has no key in Inductor's cache, which keeps it out of AOTAutograd's. An entry
-    # there could not be compiled for other tangents.
     _boxed_call = True
 
     def __init__(
@@ -48,9 +46,22 @@ class _Backward:
         expected = tuple(index for index, absent in self._optional.items() if absent)
         self._compiled = {expected: self._compile(expected)}
 
-    def _compile(self, absent: tuple[int, ...]) -> Callable[..., Any]:
-        examples = [x for index, x in enumerate(self._examples) if index not in absent]
-        return self._compiler(without_zero_inputs(self._module, absent), examples)
+    def _compile(self, absent: tuple[int, ...]) -> tuple[Callable[..., Any], list[int]]:
+        """Also return the positions of the inputs that it takes."""
+        module = without_zero_inputs(self._module, absent)
+        given = [index for index in range(len(self._examples)) if index not in absent]
+        metadata = getattr(self._contexts[0], "fw_metadata", None)
+        # What was saved for the absent tangents alone would live until the end. It must
+        # stay where buffers are donated, since those go by position.
+        if not getattr(metadata, "bw_donated_idxs", True):
+            for index, node in list(
+                zip(given, module.graph.find_nodes(op="placeholder"))
+            ):
+                if not node.users and isinstance(node.meta.get("val"), torch.Tensor):
+                    module.graph.erase_node(node)
+                    given.remove(index)
+            module.recompile()
+        return self._compiler(module, [self._examples[i] for i in given]), given
 
     def __call__(self, args: list[Any]) -> Any:
         absent = tuple(index for index in self._optional if args[index] is None)
@@ -61,9 +72,9 @@ class _Backward:
                 get_metrics_context(),
             ):
                 self._compiled[absent] = self._compile(absent)
-        for index in reversed(absent):
-            del args[index]
-        return call_func_at_runtime_with_args(self._compiled[absent], args, True)
+        compiled, given = self._compiled[absent]
+        args[:] = [args[index] for index in given]
+        return call_func_at_runtime_with_args(compiled, args, True)
 
 
 def for_given_tangents(compiler: Callable[..., Any]) -> Callable[..., Any]:
@@ -77,26 +88,25 @@ def for_given_tangents(compiler: Callable[..., Any]) -> Callable[..., Any]:
     return compile_backward
 
 
-def passes_absent_tangents(backward_info: Any) -> Callable[[_Function], _Function]:
-    """Decorate the autograd function whose backward ``backward_info`` describes."""
+def noting_optional_tangents(
+    partition_fn: Callable[..., Any], metadata: ViewAndMutationMeta
+) -> Callable[..., Any]:
+    def partition(*args: Any, **kwargs: Any) -> Any:
+        forward, backward = partition_fn(*args, **kwargs)
+        metadata.has_optional_tangents |= bool(_optional_inputs(backward))
+        return forward, backward
 
-    def decorate(function: Any) -> Any:
-        module = getattr(backward_info, "bw_module", None)
-        if module is None or not _optional_inputs(module):
-            return function
-        forward, key = function.forward, function._compiled_autograd_key
+    return partition
 
-        def forward_without_zeros(ctx: Any, *args: Any) -> Any:
+
+def passes_absent_tangents(metadata: ViewAndMutationMeta) -> Callable[..., Any]:
+    """Decorate the ``forward`` of the autograd function that ``metadata`` describes."""
+
+    def decorate(forward: Callable[..., Any]) -> Callable[..., Any]:
+        def without_zeros(ctx: Any, *args: Any) -> Any:
             ctx.set_materialize_grads(False)
             return forward(ctx, *args)
 
-        def key_with_zeros(ctx: Any) -> Any:
-            # Compiled autograd asks for this first, and traces the whole backward.
-            ctx.set_materialize_grads(True)
-            return key(ctx)
-
-        function.forward = staticmethod(forward_without_zeros)
-        function._compiled_autograd_key = staticmethod(key_with_zeros)
-        return function
+        return without_zeros if metadata.has_optional_tangents else forward
 
     return decorate

@@ -7,13 +7,12 @@ that recomputed from ``x`` would then fail autograd's version check, so the part
 treats ``x`` as it does an input that the graph itself mutates.
 """
 
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import fx
-from torch._functorch._activation_checkpointing.graph.values import (
+from torch._functorch._activation_checkpointing.analysis.values import (
     CHANGED_NEXT,
     PARAMETER,
 )
@@ -22,28 +21,17 @@ from torch._functorch._aot_autograd.descriptors import (
     PlainAOTInput,
     SubclassGetAttrAOTInput,
 )
-from torch._guards import GuardsContext, Source, TracingContext
 
 
-# Each traced frame has one GuardsContext.
-_noted: weakref.WeakKeyDictionary[GuardsContext, list[Source]] = (
-    weakref.WeakKeyDictionary()
-)
+def changed_input_indices(module: torch.nn.Module) -> tuple[int, ...]:
+    """The positions of the inputs that Dynamo has marked in the graph of ``module``."""
+    is_graph = isinstance(module, fx.GraphModule)
+    inputs = module.graph.find_nodes(op="placeholder") if is_graph else ()  # type: ignore[union-attr]
+    return tuple(i for i, node in enumerate(inputs) if CHANGED_NEXT in node.meta)
 
 
-def note_changed_next(source: Source | None) -> None:
-    if source is not None:
-        _noted.setdefault(TracingContext.get().guards_context, []).append(source)
-
-
-def changed_next() -> list[Source]:
-    context = TracingContext.try_get()
-    return _noted.get(context.guards_context, []) if context else []
-
-
-def mark_changed_next(graph: fx.Graph, sources: Sequence[Source | None] | None) -> None:
-    noted = changed_next()
-    changed = [PlainAOTInput(i) for i, x in enumerate(sources or ()) if x in noted]
+def mark_changed_next(graph: fx.Graph, indices: Sequence[int]) -> None:
+    changed = list(map(PlainAOTInput, indices))
     for node in graph.find_nodes(op="placeholder"):
         if node.meta.get("desc") in changed:
             node.meta[CHANGED_NEXT] = True

@@ -1,9 +1,9 @@
 """
-Cuts a program into blocks, each one hump of its live bytes.
+Cuts a program into blocks, each with one local peak of its live bytes.
 
-Forward is cut where it is narrow. If only what crosses those cuts is kept, backward
-recomputes the rest block by block, and has narrow places of its own. Blocks of
-repeated layers are of one *kind*, and whatever is worked out for one serves them all.
+Forward is cut at its bottlenecks. If only what crosses those cuts is kept, backward
+recomputes the rest block by block, and has bottlenecks of its own. The blocks of repeated
+layers are equivalent, and whatever is worked out for their representative serves them all.
 """
 
 from __future__ import annotations
@@ -15,27 +15,21 @@ from typing import Any, TYPE_CHECKING
 
 import torch
 from torch import fx
-from torch._functorch._activation_checkpointing.graph.flops import is_costly
-from torch._functorch._activation_checkpointing.graph.phases import closure
-from torch._functorch._activation_checkpointing.graph.program import (
-    is_traced_costly,
-    mutates,
-)
-from torch._functorch._activation_checkpointing.graph.sizes import as_size, shape_of
-from torch._functorch._activation_checkpointing.graph.values import (
-    DECIDES,
-    EARLY,
-    is_checkpointed,
-    is_saveable,
-)
 from torch.fx.experimental.proxy_tensor import is_sym_node
 from torch.utils._ordered_set import OrderedSet
+from ..analysis.flops import is_costly
+from ..analysis.ops import mutates
+from ..analysis.phases import closure
+from ..analysis.sizes import as_size, shape_of
+from ..analysis.values import DECIDES, EARLY, is_checkpointed, is_saveable
+from ..memory.timeline import live_bytes
+from .program import is_traced_costly
 
 
 if TYPE_CHECKING:
     from collections.abc import Collection, Sequence
 
-    from torch._functorch._activation_checkpointing.graph.program import Program
+    from .program import Program
 
 
 # A result that is this many times smaller than its source, such as a softmax's
@@ -44,7 +38,7 @@ _STATISTIC = 256
 # A result that passes this many costly steps counts for half its width.
 _FAR = 4
 # A place this many times as wide as those on both sides, as between a teacher's head
-# and its student's, is no valley.
+# and its student's, is no bottleneck.
 _SPIKE = 8
 
 
@@ -57,8 +51,8 @@ class Block:
     borrowed: OrderedSet[fx.Node] = field(default_factory=OrderedSet)
     # The results that something outside reads.
     escaping: OrderedSet[fx.Node] = field(default_factory=OrderedSet)
-    # The first block of its kind, and this one's counterpart of each of that one's nodes.
-    kind: Any = None
+    # The first equivalent block, and this one's counterpart of each of that one's nodes.
+    representative: Any = None
     counterpart: dict[fx.Node, fx.Node] = field(default_factory=dict)
 
 
@@ -76,24 +70,22 @@ def _spans(program: Program, steps: Sequence[fx.Node]) -> dict[fx.Node, range]:
 def _totals(
     spans: dict[fx.Node, range], weights: dict[fx.Node, int], n: int
 ) -> list[int]:
-    change = [0] * (n + 1)
-    for value, weight in weights.items():
-        change[spans[value].start] += weight
-        change[spans[value].stop] -= weight
-    return list(itertools.accumulate(change))
+    return live_bytes(
+        ((spans[v].start, spans[v].stop, w) for v, w in weights.items()), n
+    )
 
 
-def _valleys(
+def _bottlenecks(
     program: Program,
     steps: Sequence[fx.Node],
     spans: dict[fx.Node, range],
     allowed: Sequence[bool],
 ) -> list[int]:
     """
-    The places to cut: the narrowest between two costly steps, unless that is only a
-    dent, which lies further above a neighbouring one than below the ridge between them.
+    The places to cut: the narrowest between two costly steps, unless it lies further
+    above a neighbouring one than below the maximum between them.
     A result counts less the further it goes, so that a skip connection does not hide
-    the valleys under it.
+    the bottlenecks under it.
     """
     costly = [index for index, step in enumerate(steps) if is_costly(step)]
 
@@ -109,14 +101,14 @@ def _valleys(
     )
     places = [min(gap, key=width.__getitem__) for gap in gaps if gap]
     while True:
-        dents = OrderedSet[int]()
+        shallow = OrderedSet[int]()
         for left, right in itertools.pairwise(places):
             low, high = sorted((left, right), key=width.__getitem__)
             if max(width[left : right + 1]) - width[high] < width[high] - width[low]:
-                dents.add(high)
-        if not dents:
+                shallow.add(high)
+        if not shallow:
             break
-        places = [place for place in places if place not in dents]
+        places = [place for place in places if place not in shallow]
     spikes = OrderedSet(
         place
         for left, place, right in zip(places, places[1:], places[2:])
@@ -156,14 +148,15 @@ class Blocks:
                 for value in program.sources[step]
                 if program.step_of.get(value) not in inside
             )
-        kinds: dict[Any, tuple[Block, Collection[fx.Node]]] = {}
+        classes: dict[Any, tuple[Block, Collection[fx.Node]]] = {}
         for block in self.all:
             own = (step for step in block.steps if step not in block.borrowed)
             results = (value for step in own for value in program.results[step])
             block.escaping.update(value for value in results if value in outside)
             key, nodes = self._describe(block)
-            block.kind, first_nodes = kinds.setdefault(key, (block, nodes))
+            block.representative, first_nodes = classes.setdefault(key, (block, nodes))
             block.counterpart = dict(zip(first_nodes, nodes))
+        self.representatives = [block for block, _ in classes.values()]
 
     def _forward_blocks(self) -> list[Block]:
         program, steps = self.program, self.program.forward
@@ -181,7 +174,7 @@ class Blocks:
         read = (v for step in early for v in wide_sources(step))
         wide = dict.fromkeys(closure(read, wide_sources), 1)
         allowed = [not count for count in _totals(spans, wide, len(steps))]
-        places = _valleys(program, steps, spans, allowed)
+        places = _bottlenecks(program, steps, spans, allowed)
 
         def is_worth_keeping(value: fx.Node) -> bool:
             span = spans.get(value, range(0))
@@ -233,7 +226,7 @@ class Blocks:
         allowed = [step in own and not count for step, count in zip(steps, shared)]
 
         blocks = []
-        for part in _cut(steps, _valleys(program, steps, spans, allowed)):
+        for part in _cut(steps, _bottlenecks(program, steps, spans, allowed)):
             if own_steps := [step for step in part if step in own]:
                 borrowed = OrderedSet(program.on_demand(own_steps, is_pending)) - own
                 order = program.borrowing(own_steps, borrowed)

@@ -8,30 +8,21 @@ from typing import Any, TYPE_CHECKING
 
 import torch
 from torch import fx
-from torch._functorch._activation_checkpointing.graph.axes import Axis, out_of_view
-from torch._functorch._activation_checkpointing.graph.backend import op_packet
-from torch._functorch._activation_checkpointing.graph.buffers import peak_of_body
-from torch._functorch._activation_checkpointing.graph.parts import Part, PartBuilder
-from torch._functorch._activation_checkpointing.graph.rewrites import add_op
-from torch._functorch._activation_checkpointing.graph.sizes import (
-    as_size,
-    dim_order,
-    is_dense,
-    shape_of,
-    Size,
-)
-from torch._functorch._activation_checkpointing.graph.values import (
-    storage_bytes,
-    storage_root,
-)
-from torch._functorch._activation_checkpointing.tiles.options import accumulator_bytes
 from torch._higher_order_ops.tile_loop import empty_in_order, Port
+from ..analysis.axes import Axis, out_of_view
+from ..analysis.ops import op_packet
+from ..analysis.sizes import as_size, dim_order, is_dense, shape_of, Size
+from ..analysis.values import storage_bytes, storage_root
+from ..memory.buffers import peak_of_body
+from ..safety.rewrites import add_op
+from ..transforms.parts import Part, PartBuilder
+from .options import accumulator_bytes
 
 
 if TYPE_CHECKING:
-    from torch._functorch._activation_checkpointing.graph.backend import BackendModel
-    from torch._functorch._activation_checkpointing.graph.program import Program
-    from torch._functorch._activation_checkpointing.tiles.regions import Region
+    from ..memory.backend import BackendModel
+    from .program import Program
+    from .regions import Region
 
 
 aten = torch.ops.aten
@@ -139,7 +130,7 @@ class _Tracer(PartBuilder):
         return add(aten.where.self, mask, tile, zero)
 
     def _trace(self, step: fx.Node) -> None:
-        split, reads, writes = self.region.placements[step]
+        split, _, reads, writes = self.region.placements[step]
         tiles = {arg: self._part(arg, axis) for arg, (axis, _) in reads.items()}
         if self.mask and any(kind in ("sum", "mean") for kind in writes.values()):
             arg = min(split.linear_in, key=lambda n: storage_bytes(tiles[n]))

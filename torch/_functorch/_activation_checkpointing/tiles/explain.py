@@ -6,22 +6,19 @@ import operator
 from collections import Counter
 from typing import TYPE_CHECKING
 
-from torch._functorch._activation_checkpointing.graph.axis_rules import splits_of
-from torch._functorch._activation_checkpointing.graph.names import (
-    describe_value,
-    known_by,
-    source_line,
-)
-from torch._functorch._activation_checkpointing.graph.recompute_rules import is_pure
-from torch._functorch._activation_checkpointing.graph.values import is_view, LOOP
-from torch._functorch._activation_checkpointing.peak.liveness import LivenessModel
+from ..analysis.axis_rules import splits_of
+from ..analysis.names import describe_value, known_by, source_line
+from ..analysis.values import is_view, LOOP
+from ..memory.liveness import LivenessModel
+from ..safety.recompute_rules import is_pure
 
 
 if TYPE_CHECKING:
     from torch import fx
-    from torch._functorch._activation_checkpointing.graph.buffers import BufferGraph
-    from torch._functorch._activation_checkpointing.graph.records import Buffer
-    from torch._functorch._activation_checkpointing.plan import Plan, Problem
+    from ..memory.buffers import BufferGraph
+    from ..memory.records import Buffer
+    from ..plan import Plan
+    from ..problem import Problem
 
 
 # A tensor is wide if it is this share of the peak.
@@ -60,10 +57,12 @@ def _obstacle(graph: BufferGraph, buffer: Buffer) -> str | None:
 def untiled_tensors(problem: Problem, plan: Plan) -> tuple[tuple[int, str], ...]:
     """The wide tensors that stand in the way of a lower peak, with the reason."""
     graph = problem.buffers
-    model = LivenessModel(graph, [0] * len(graph.ops), graph.buffers_of(plan.saved))
+    model = LivenessModel(graph, graph.buffers_of(plan.saved))
     peak = model.peak()
-    # With room to spare, a tensor may be whole only because that is faster.
-    otherwise = "it is needed whole, or along several axes" if plan.is_lowest else None
+    # With memory to spare, a tensor may be whole only because that is faster.
+    otherwise = (
+        "it is needed whole, or along several axes" if plan.spec.is_lowest else None
+    )
     return tuple(
         (buffer.nbytes, f"{describe_value(buffer.node)} ({why})")
         for buffer in map(graph.buffers.__getitem__, model.live_at(peak.step))

@@ -1,8 +1,8 @@
 """
-The ways to run one kind of block, from untiled to lowest, each with its price in time.
+The ways to run one block, from untiled to the lowest peak, each with its cost in time.
 
-Regions are added one at a time around the step at which the block is highest. Heights
-here are estimates that serve to choose. A draft's true peak is predicted afterwards.
+Regions are added one at a time around the step at which the block peaks. Peaks here are
+estimates that serve to choose. That of a whole tiled graph is predicted afterwards.
 """
 
 from __future__ import annotations
@@ -11,28 +11,25 @@ import itertools
 from typing import NamedTuple, TYPE_CHECKING
 
 import torch
-import torch.utils._pytree as pytree
 from torch import fx
-from torch._functorch._activation_checkpointing.graph.axes import Axis
-from torch._functorch._activation_checkpointing.graph.sizes import shape_of
-from torch._functorch._activation_checkpointing.graph.values import IN_PLACE
-from torch._functorch._activation_checkpointing.tiles.fallback import dispensable
-from torch._functorch._activation_checkpointing.tiles.regions import (
-    aliases,
-    Region,
-    RegionFinder,
-)
 from torch._higher_order_ops.tile_loop import accumulator_dtype
 from torch.utils._ordered_set import OrderedSet
+from ..analysis.axes import Axis
+from ..analysis.ops import tensors_of
+from ..analysis.sizes import shape_of
+from ..analysis.values import IN_PLACE
+from ..memory.timeline import Lifetime, live_bytes
+from .fallback import dispensable
+from .regions import aliases, Region, RegionFinder
 
 
 if TYPE_CHECKING:
     from collections.abc import Iterator, Sequence
 
-    from torch._functorch._activation_checkpointing.graph.backend import BackendModel
-    from torch._functorch._activation_checkpointing.graph.program import Program
-    from torch._functorch._activation_checkpointing.graph.records import Op
-    from torch._functorch._activation_checkpointing.tiles.blocks import Block
+    from ..memory.backend import BackendModel
+    from ..memory.records import Op
+    from .blocks import Block
+    from .program import Program
 
 
 Items = tuple[fx.Node | Region, ...]
@@ -45,12 +42,12 @@ _FIRST_REGIONS = 4
 
 
 class Option(NamedTuple):
-    # The steps and regions of the kind's first block, in order.
+    # The steps and regions of the representative block, in order.
     items: Items
     count: int
-    height_bytes: int
+    peak_bytes: int = 0
     # The time that tiles add, in FLOPs.
-    overhead: int
+    overhead: int = 0
 
 
 def tile_size(region: Region, count: int) -> int:
@@ -64,8 +61,7 @@ def tile_size(region: Region, count: int) -> int:
 
 
 def device_of(node: fx.Node) -> torch.device:
-    results = filter(torch.is_tensor, pytree.tree_leaves(node.meta.get("val")))
-    return next((result.device for result in results), torch.device("cpu"))
+    return next((result.device for result in tensors_of(node)), torch.device("cpu"))
 
 
 def accumulator_bytes(value: fx.Node, nbytes: int) -> int:
@@ -102,19 +98,19 @@ class OptionFinder:
         return Option(items, 1, max(self._profile(items, 1)), 0)
 
     def options(self) -> list[Option]:
-        """In order of falling height and rising overhead. The first is untiled."""
+        """In order of falling peak and rising overhead. The first is untiled."""
         best = [self.untiled()]
         found: list[Option] = []
         with dispensable():
             for first in self._with_a_region_more(best[0].items)[:_FIRST_REGIONS]:
                 with dispensable():
-                    found += self._priced(first)
-        for option in sorted(found, key=lambda o: (o.overhead, o.height_bytes)):
-            if option.height_bytes + self.least_gain_bytes < best[-1].height_bytes:
+                    found += self._with_counts(first)
+        for option in sorted(found, key=lambda o: (o.overhead, o.peak_bytes)):
+            if option.peak_bytes + self.least_gain_bytes < best[-1].peak_bytes:
                 best.append(option)
         return best
 
-    def _priced(self, first: Items) -> Iterator[Option]:
+    def _with_counts(self, first: Items) -> Iterator[Option]:
         for items, count in itertools.product(self._completions(first), _COUNTS):
             if overhead := self._overhead(items, count):
                 yield Option(items, count, max(self._profile(items, count)), overhead)
@@ -168,11 +164,10 @@ class OptionFinder:
     def _profile(self, items: Items, count: int) -> list[int]:
         """The bytes that the block has allocated and not freed, at each step."""
         program, steps = self.program, _steps(items)
-        change = [0] * (len(steps) + 1)
+        lifetimes: list[Lifetime] = []
 
         def hold(first: int, last: int, nbytes: float) -> None:
-            change[first] += int(nbytes)
-            change[last + 1] -= int(nbytes)
+            lifetimes.append((first, last + 1, int(nbytes)))
 
         place = {step: index for index, step in enumerate(steps)}
         loops: dict[fx.Node, tuple[Region, int, int, float]] = {}
@@ -214,7 +209,7 @@ class OptionFinder:
                 outside = region and program.step_of.get(value) not in region.placements
                 stop = last if outside else until
                 last_read[value] = max(last_read.get(value, 0), stop)
-        return list(itertools.accumulate(change[:-1]))
+        return live_bytes(lifetimes, len(steps))[:-1]
 
     def _is_inlined(self, op: Op | None) -> bool:
         if op is None:
@@ -230,7 +225,7 @@ class OptionFinder:
         """
         total, nbytes = 0, self.program.nbytes
         for region in (item for item in items if isinstance(item, Region)):
-            prices = self.backend.prices(device_of(region.operands[0].node))
+            device = self.backend.describe(device_of(region.operands[0].node))
             tiles = -(-region.example_length // tile_size(region, count))
             fused = sum(self._is_inlined(self.ops.get(s)) for s in region.placements)
             kernels = len(region.placements) - fused
@@ -243,5 +238,8 @@ class OptionFinder:
                 nbytes(value) * (2 if isinstance(axis, Axis) else 4 * tiles)
                 for value, axis in region.exports.items()
             )
-            total += tiles * kernels * prices.per_kernel + moved * prices.per_byte
+            total += (
+                tiles * kernels * device.flops_per_kernel
+                + moved * device.flops_per_byte
+            )
         return total

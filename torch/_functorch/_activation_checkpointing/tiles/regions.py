@@ -1,7 +1,7 @@
 """
 Finds the steps around a given one that can run together, one tile at a time.
 
-An axis is flooded from a wide result to its maker and readers, and on from those. Of
+An axis is propagated from a wide result to its maker and readers, and on from those. Of
 the steps reached, a region takes those that can run without waiting for a whole
 tensor of the region: not a reader of a sum, and not a reader along another axis.
 """
@@ -12,28 +12,18 @@ import functools
 import heapq
 import itertools
 from dataclasses import dataclass
-from typing import NamedTuple, TYPE_CHECKING
+from typing import Any, NamedTuple, TYPE_CHECKING
 
-from torch._functorch._activation_checkpointing.compat import size_hint
-from torch._functorch._activation_checkpointing.graph.axes import (
-    Axis,
-    into_view,
-    out_of_view,
-    viewed,
-)
-from torch._functorch._activation_checkpointing.graph.parts import Part
-from torch._functorch._activation_checkpointing.graph.phases import closure
-from torch._functorch._activation_checkpointing.graph.sizes import (
-    as_size,
-    is_dense,
-    shape_of,
-    Size,
-    symbols_in,
-)
-from torch._functorch._activation_checkpointing.graph.values import is_tensor, is_view
-from torch._functorch._activation_checkpointing.tiles.fallback import dispensable
 from torch.fx.experimental.proxy_tensor import is_sym_node
 from torch.utils._ordered_set import OrderedSet
+from ..analysis.axes import Axis, into_view, out_of_view, viewed
+from ..analysis.phases import closure
+from ..analysis.sizes import as_size, is_dense, shape_of, Size, symbols_in
+from ..analysis.values import is_tensor, is_view
+from ..compat import size_hint
+from ..plan import RegionSpec
+from ..transforms.parts import Part
+from .fallback import dispensable
 
 
 if TYPE_CHECKING:
@@ -41,15 +31,17 @@ if TYPE_CHECKING:
 
     import torch
     from torch import fx
-    from torch._functorch._activation_checkpointing.graph.axis_rules import Split
-    from torch._functorch._activation_checkpointing.graph.program import Program
-    from torch._functorch._activation_checkpointing.tiles.blocks import Block
+    from ..analysis.axis_rules import Split
+    from .blocks import Block
+    from .program import Program
 
 
 class Placement(NamedTuple):
     """How one step runs on tiles."""
 
     split: Split
+    # The size of what lies outside of the axis in each tiled dim.
+    outer: Size
     # By tensor argument: its axis, and the part behind its views that gives it.
     reads: dict[fx.Node, tuple[Axis | None, Part]]
     # By result: its axis, or the kind of port through which it leaves.
@@ -125,13 +117,36 @@ class RegionFinder:
                     continue
                 runs = []
                 with dispensable():
-                    placements = self._flood(value, axis, length)
+                    placements = self._propagate(value, axis, length)
                     for *_, writes in placements.values():
                         tried.update((v, a, length) for v, a in writes.items())
                     for members in self._members(step, placements):
-                        if region := self._region(members, placements, extent):
+                        ordered = (s for s in self.steps if s in members)
+                        if region := self._region(ordered, placements, extent):
                             runs.append(self._arranged(step, region))
                 yield from runs
+
+    def rebuilt(self, spec: RegionSpec) -> Region:
+        """The region that ``describe`` gave ``spec`` for. The run is a whole block."""
+        placements: dict[fx.Node, Any] = {}
+        for position, split_index, outer in spec.steps:
+            step = self.steps[position]
+            split = self.program.splits(step)[split_index]
+            placements[step] = self._placed(step, split, outer, spec.length)
+        return self._region(placements, placements, self._symint(spec.length))  # type: ignore[return-value]
+
+    def describe(self, region: Region) -> RegionSpec:
+        steps = tuple(
+            (self._place[step], self.program.splits(step).index(p.split), p.outer)
+            for step, p in region.placements.items()
+        )
+        return RegionSpec(region.length, steps)
+
+    def _symint(self, size: Size) -> int | torch.SymInt:
+        if isinstance(size, int):
+            return size
+        shape_env = next(iter(self.program.symbols.values())).meta["val"].node.shape_env
+        return shape_env.create_symintnode(size, hint=None)
 
     def _axes_of(self, value: fx.Node) -> Iterator[tuple[Axis, int | torch.SymInt]]:
         for alias in aliases(value):
@@ -141,7 +156,7 @@ class RegionFinder:
                     if node is value and axis:
                         yield axis, extent
 
-    def _flood(
+    def _propagate(
         self, seed: fx.Node, axis: Axis, length: Size
     ) -> dict[fx.Node, Placement]:
         # A step takes the first split that reaches it, so wide results go first.
@@ -216,7 +231,7 @@ class RegionFinder:
             arg: (axes.get(arg), _behind_views(arg, axes.get(arg), length))
             for arg in filter(is_tensor, step.all_input_nodes)
         }
-        return Placement(split, reads, writes)
+        return Placement(split, outer, reads, writes)
 
     def _takes_tiles(
         self, step: fx.Node, maker: fx.Node, placements: dict[fx.Node, Placement]
@@ -281,22 +296,22 @@ class RegionFinder:
 
     def _region(
         self,
-        members: OrderedSet[fx.Node],
+        steps: Iterable[fx.Node],
         placements: dict[fx.Node, Placement],
         extent: int | torch.SymInt,
     ) -> Region | None:
-        placed = {s: placements[s] for s in self.steps if s in members}
+        placed = {step: placements[step] for step in steps}
         operands = OrderedSet(
             part
             for placement in placed.values()
             for _, part in placement.reads.values()
-            if self.program.step_of.get(part.node) not in members
+            if self.program.step_of.get(part.node) not in placed
         )
         exports = {
             value: placement.writes.get(value, "")
             for step, placement in placed.items()
             for value in self.program.results[step]
-            if self._leaves(value, members)
+            if self._leaves(value, placed)
         }
         if operands and all(is_tensor(v) and is_dense(v.meta["val"]) for v in exports):
             return Region(extent, placed, tuple(operands), exports)

@@ -1,0 +1,62 @@
+# Owner(s): ["module: functorch"]
+from ac_common import BudgetTestCase
+from ac_common_peak import trace_problem, WORKLOADS
+
+from torch._dynamo.memory_limit.allocate import Padding
+from torch._dynamo.memory_limit.frontiers import Frontiers, Key, NeedsCompile
+from torch._dynamo.memory_limit.graphs import Graph, Stage, Version
+from torch._dynamo.memory_limit.planner import Planner
+from torch._dynamo.memory_limit.trace import BaseBytes, Point, StageId, Trace
+from torch._functorch._activation_checkpointing.analysis.flops import forward_flops
+from torch._functorch._activation_checkpointing.device import DeviceSpec
+from torch.testing._internal.common_utils import run_tests
+
+
+STAGE = StageId("graph", 0)
+POINTS = (
+    Point((), STAGE, False, "graph"),
+    Point(((STAGE, 1),), None, False, "graph"),
+    Point((), STAGE, True, "graph"),
+)
+TRACE = Trace({point: {1: BaseBytes(0, 0, 0)} for point in POINTS})
+
+
+class TestPlanner(BudgetTestCase):
+    def setUp(self):
+        super().setUp()
+        self.graph = graph = Graph("graph", "", (), (), (), 1, 0, False, most_calls=1)
+        self.frontiers = Frontiers()
+        problem = self.frontiers.add(
+            trace_problem(*WORKLOADS["residual"]()), graph, (), 2**23
+        )
+        flops = forward_flops(problem.node_info)
+        graph.stages[0] = Stage(STAGE, problem.graph_key, flops, 0, None, Padding())
+        default = self.frontiers.get(Key.of(graph, graph.stages[0], ())).default
+        graph.versions.append(Version("first", (), {0: default}))
+
+    def plan(self, limit_bytes):
+        device = DeviceSpec("cpu", 1, 1)
+        outcome = Planner(
+            [self.graph], self.frontiers, TRACE, device, limit_bytes
+        ).plan(True)
+        self.graph.adopt(outcome.versions["graph"])
+        self.assertLessEqual(outcome.peak_bytes, limit_bytes)
+        return self.graph.planned.token
+
+    def test_code_is_kept_unless_it_must_go_or_other_code_is_clearly_faster(self):
+        self.assertEqual(self.plan(2**30), "first")
+        tight = self.plan(3 * 2**20)
+        self.assertNotEqual(tight, "first")
+        self.assertEqual(self.plan(3 * 2**20 + 2**14), tight)
+        self.assertEqual(self.plan(2**30), "first")
+
+    def test_stored_frontiers_answer_what_was_asked_before(self):
+        tight = self.plan(3 * 2**20)
+        known, self.frontiers = self.frontiers.known, Frontiers()
+        self.frontiers.known, self.graph.planned = known, None
+        self.assertEqual(self.plan(3 * 2**20), tight)
+        self.assertRaises(NeedsCompile, self.plan, 2 * 2**20)
+
+
+if __name__ == "__main__":
+    run_tests()

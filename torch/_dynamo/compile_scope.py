@@ -1,0 +1,94 @@
+"""
+Lets one object decide, for a while, how graphs that train are compiled.
+
+A graph that is compiled in a scope serves only that scope, for as long as the scope says
+so. One that is compiled outside serves only outside. Both are guards, so a change of
+mind is an ordinary recompile, and nobody's compiled code is discarded.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple, Protocol, TYPE_CHECKING
+
+import torch
+from torch._dynamo import activation_budget
+from torch._dynamo.guards import _get_closure_vars, GuardBuilder, install_guard
+from torch._dynamo.source import AttrSource, GlobalStateSource
+from torch._subclasses.fake_tensor import is_fake
+
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+
+    from torch import fx
+    from torch._guards import Guard, Source
+
+    Compiler = Callable[[fx.GraphModule, list[Any]], Callable[..., Any]]
+
+
+class ScopedCode(NamedTuple):
+    run: Callable[..., Any]
+    # Whether it may run, given the values of ``sources``.
+    serves: Callable[..., bool]
+    sources: Sequence[Source]
+    # Whether it counts toward ``recompile_limit`` now.
+    counts: Callable[[], bool]
+
+
+class Scope(Protocol):
+    def compile(
+        self, compiler: Compiler, gm: fx.GraphModule, inputs: list[Any]
+    ) -> ScopedCode: ...
+
+
+# Not per thread: backward may have its own, and checkpoint() calls graphs there.
+active: Scope | None = None
+
+
+def keeps_graphs_whole() -> bool:
+    """Whether DDP's optimizer must not split a graph, as each part would be planned alone."""
+    return active is not None or activation_budget.has_peak_limit()
+
+
+def counts_toward_limit(cache_entry: Any) -> bool:
+    """A scope's code takes nothing from the recompiles of another, or from the user's."""
+    counts = getattr(cache_entry.guard_manager, "counts_toward_limit", None)
+    return counts is None or counts()
+
+
+def _is_outside() -> bool:
+    return active is None
+
+
+def NO_COMPILE_SCOPE(builder: GuardBuilder, guard: Guard) -> None:
+    builder.NONE_MATCH(guard)
+    builder.guard_manager.counts_toward_limit = _is_outside  # type: ignore[attr-defined]
+
+
+def COMPILE_SCOPE(builder: GuardBuilder, guard: Guard, code: ScopedCode) -> None:
+    builder.add_python_lambda_leaf_guard_to_root(
+        [f"___serves({', '.join(source.name for source in code.sources)})"],
+        ["the scope that compiled it has ended, or wants other code"],
+        {**_get_closure_vars(), "___serves": code.serves},
+    )
+    builder.guard_manager.counts_toward_limit = code.counts  # type: ignore[attr-defined]
+
+
+def call_compiler(
+    output: Any, compiler: Compiler, gm: fx.GraphModule, inputs: list[Any]
+) -> Callable[..., Any]:
+    """``compiler(gm, inputs)``, for the ``OutputGraph`` that is being compiled."""
+    tensors = [x for x in (*inputs, *gm.parameters()) if torch.is_tensor(x)]
+    trains = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+    if not trains or output.export or any(map(is_fake, tensors)):
+        return compiler(gm, inputs)
+    if active is None:
+        source = AttrSource(output.root_tx.import_source(__name__), "active")
+        install_guard(source.make_guard(NO_COMPILE_SCOPE))
+        return activation_budget.call_compiler(compiler, gm, inputs)
+    code = active.compile(compiler, gm, inputs)
+    check = functools.partial(COMPILE_SCOPE, code=code._replace(run=None))
+    install_guard(GlobalStateSource().make_guard(check))
+    activation_budget.guard_for_checkpoint()
+    return code.run

@@ -1,0 +1,519 @@
+"""
+Decides, from step to step, what a limit does.
+
+    MEASURE  Steps are tracked, and no plan is trusted. There are two, since the first
+             has no optimizer state yet.
+    PLAN     Between two steps: a version of each graph is chosen for what was traced.
+    CHECK    A step runs as planned, and is tracked. PLAN follows, and may keep the plans.
+    WATCH    Steps run untracked, until one differs or a check is due.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+from dataclasses import replace
+from typing import Any, TYPE_CHECKING
+
+import torch
+from torch._dynamo import compile_scope, config as dynamo_config
+from torch._functorch._activation_checkpointing.device import describe_device
+from torch._functorch._activation_checkpointing.distributed import Ranks
+from torch._functorch._activation_checkpointing.peak_limit import as_out_of_memory
+from torch._inductor import tuning_memory
+from . import allocator, report
+from .allocate import capacity_bytes, LEAST_FRAGMENTATION, MARGIN, with_fragmentation
+from .dispatch import Conditions, Dispatcher
+from .frontiers import NeedsCompile
+from .graphs import volume
+from .planner import Planner
+from .step import Step
+from .storages import LiveStorages, Snapshot, Use
+from .trace import Trace
+from .tracker import Tracker
+
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterator
+
+    from torch import fx
+    from .graphs import Graph
+    from .step import Situation
+    from .trace import StageId
+
+
+class State(enum.Enum):
+    MEASURE = enum.auto()
+    PLAN = enum.auto()
+    CHECK = enum.auto()
+    WATCH = enum.auto()
+
+
+_STEPS_TO_MEASURE = 2
+# One step in so many is checked, by whether the device's allocator has statistics.
+_CHECK_EVERY = {False: 100, True: 1000}
+# A step that allocates so many times more in all than any before it is another step.
+_MORE_TRAFFIC = 1.02
+# Stored plans are too lean if this run's sizes stay below this share of theirs.
+_OVERSIZED = 0.75
+
+
+class Controller:
+    """Without a ``device``, it takes the one that the first graph runs on."""
+
+    def __init__(
+        self,
+        device: torch.device | None,
+        bytes_on: Callable[[torch.device], int],
+        strict: bool,
+    ) -> None:
+        self.state, self._steps_left = State.MEASURE, _STEPS_TO_MEASURE
+        self.steps = self._last_tracked = 0
+        # A routine check does not unsettle it. It is the same on all ranks.
+        self.is_settled = self._is_routine = self.has_refused = False
+        # That of the tracked steps since the plans or what lasts changed.
+        self.peak: Snapshot | None = None
+        self.trace = Trace()
+        self.notes: dict[str, str] = {}
+        self.unsaid: list[str] = []
+        self.dispatcher = Dispatcher(self)
+
+        self._bytes_on, self._strict, self._may_move = bytes_on, strict, device is None
+        self._move_to(device or allocator.fullest_device())
+        self._ranks = Ranks.of_job()
+        self._feeding: set[StageId] = set()
+        self._warm: set[tuple[str, int]] = set()
+        self._traced: set[Situation] = set()
+        self._covered: set[Situation] = set()
+        # For each call that no traced step had: when it came, and until when to wait for it.
+        self._missed: dict[Situation, tuple[int, int]] = {}
+        self._only_lean = self._peak_is_old = self._plans_are_new = False
+        # What the plans add up to, and what was measured where the limit cannot be met.
+        self._predicted_bytes = self._unmet_bytes = 0
+        # The most that a step has found allocated, and has allocated in all.
+        self._entry_bytes = self._traffic_bytes = self._state_entries = 0
+
+    def _move_to(self, device: torch.device) -> None:
+        self.device, self._device_spec = device, describe_device(device)
+        self.limit_bytes = self._asked_bytes = self._bytes_on(device)
+        self._storages = LiveStorages(device)
+
+    def _enter(self, state: State, steps: int = _STEPS_TO_MEASURE) -> None:
+        if state is State.MEASURE:
+            self._covered.clear()
+            self._peak_is_old = True
+        self.state, self._steps_left, self._is_routine = state, steps, False
+
+    @contextlib.contextmanager
+    def step(self) -> Iterator[None]:
+        before = allocator.statistics(self.device)
+        if self.state is State.WATCH:
+            self._look_before(before)
+        step = self._begin()
+        sizes = {
+            g: (g.largest, g.larger_calls) for g in self.dispatcher.graphs.values()
+        }
+        try:
+            with self._in_force(step):
+                yield
+        except BaseException as error:
+            # A batch that the loop skips must not be planned for.
+            for graph, earlier in sizes.items():
+                graph.largest, graph.larger_calls = earlier
+            if isinstance(error, torch.OutOfMemoryError):
+                self._back_off(step)
+            raise
+        self.steps += 1
+        for key, calls in step.calls.items():
+            graph = self.dispatcher.graphs[key]
+            graph.most_calls = max(graph.most_calls, calls)
+        after = allocator.statistics(self.device)
+        if step.tracker:
+            refusal = self._review(step, step.tracker, before, after)
+        else:
+            refusal = self._look_after(before, after)
+        is_unsettled = self.state is not State.WATCH and not self._is_routine
+        refuses, is_unsettled = self._ranks.any(refusal is not None, is_unsettled)
+        self.is_settled = not is_unsettled
+        if refuses:
+            self._refuse(self._ranks.first_message(refusal) or "")
+
+    def _begin(self) -> Step:
+        tracker = None
+        if self.state is not State.WATCH:
+            old_capacity = self._capacity_bytes
+            if self.state is State.MEASURE:
+                allocator.release_cache(self.device)
+            self._keep_to_device()
+            tracker = Tracker(self._storages, self._ceiling(), self._feeding)
+            grown_bytes = tracker.lasting_bytes - self.trace.lasting_bytes
+            most_bytes = max(old_capacity, self._predicted_bytes) + self._margin_bytes
+            most_bytes += self._capacity_bytes - old_capacity
+            if (
+                self.state is State.CHECK
+                and self._predicted_bytes + grown_bytes > most_bytes
+            ):
+                self._enter(State.MEASURE)
+            self._peak_is_old |= abs(grown_bytes) > self._margin_bytes
+        step = Step(tracker, self._warm)
+        self.dispatcher.unforeseen, self.dispatcher.has_outgrown = set(), False
+        self._set_conditions(step)
+        return step
+
+    def _set_conditions(self, step: Step) -> None:
+        self.dispatcher.conditions = Conditions(
+            step,
+            self.device,
+            self._device_spec,
+            self._asked_bytes,
+            self.limit_bytes,
+            self.trace,
+            self.peak.nbytes if self.peak else 0,
+            self._covered,
+            self._only_lean,
+        )
+
+    @contextlib.contextmanager
+    def _in_force(self, step: Step) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            # Each rank compiles when its own plans change, which the user cannot foresee.
+            if dynamo_config.enable_compiler_collectives:
+                stack.enter_context(
+                    dynamo_config.patch(enable_compiler_collectives=False)
+                )
+            if step.tracker:
+                stack.enter_context(dynamo_config.patch(error_on_recompile=False))
+                stack.enter_context(step.tracker.tracking())
+            stack.enter_context(tuning_memory.keeping_to(self._free_bytes))
+            compile_scope.active = self.dispatcher
+            try:
+                yield
+            finally:
+                compile_scope.active = None
+
+    @property
+    def _capacity_bytes(self) -> int:
+        return capacity_bytes(self.trace, self._device_spec, self.limit_bytes)
+
+    @property
+    def _margin_bytes(self) -> int:
+        return int(MARGIN * self.limit_bytes)
+
+    def _ceiling(self) -> allocator.Ceiling:
+        return allocator.Ceiling(self.device, self.limit_bytes - self._margin_bytes)
+
+    def _free_bytes(self) -> int | None:
+        """What the current accelerator may still reserve, if it is the limited one."""
+        module = torch.get_device_module(self.device)
+        if self.device.type == "cpu" or module.current_device() != self.device.index:
+            return None
+        return (
+            self.limit_bytes - self._margin_bytes - module.memory_reserved(self.device)
+        )
+
+    def _keep_to_device(self) -> None:
+        """Libraries take memory as they load, so each tracked step asks again."""
+        obtainable_bytes = allocator.obtainable_bytes(self.device)
+        self.limit_bytes = min(self._asked_bytes, obtainable_bytes or self._asked_bytes)
+        if self.limit_bytes < self._asked_bytes:
+            self._note(
+                "device",
+                report.lowered(self.device, self.limit_bytes, self._asked_bytes),
+            )
+
+    def _let_probe(self, used_bytes: int) -> None:
+        allocator.release_cache(self.device)
+        headroom_bytes, free_bytes = (
+            self._capacity_bytes - used_bytes,
+            self._free_bytes(),
+        )
+        probe = self.dispatcher.frontiers.probe
+        probe.headroom_bytes = min(
+            headroom_bytes, headroom_bytes if free_bytes is None else free_bytes
+        )
+
+    # The dispatcher calls these three, in the middle of a step.
+
+    def before_compile(self, gm: fx.GraphModule, inputs: list[Any]) -> None:
+        step = self.dispatcher.conditions.step
+        if self._may_move and step.tracker:
+            values = (node.meta.get("example_value") for node in gm.graph.nodes)
+            devices = [x.device for x in values if isinstance(x, torch.Tensor)]
+            if self.device not in devices or self.device.type == "cpu":
+                wanted = max(devices, key=lambda x: x.type not in ("cpu", "meta"))
+                if wanted != self.device and wanted.type != "meta":
+                    self._move_to(wanted)
+                    self._keep_to_device()
+                    step.tracker.ceiling = self._ceiling()
+                    step.tracker.follow(self._storages)
+                    self._set_conditions(step)
+        self._may_move = False
+        if step.tracker:
+            self._storages.meet(inputs, Use.EAGER)
+        self._let_probe(self.dispatcher.conditions.live_bytes)
+
+    def code_needs_more(self) -> None:
+        if self._covered and not self._planner().current_fits():
+            self._enter(State.MEASURE, 1)
+
+    def cudagraphs_are_off(self) -> None:
+        self._note("cudagraphs", report.CUDAGRAPHS_OFF)
+
+    def _look_before(self, stats: allocator.Statistics | None) -> None:
+        """An optimizer makes its state in its first step, whenever that comes."""
+        has_grown = self._count_state() > self._state_entries
+        if stats:
+            has_grown |= stats.allocated_bytes > self._entry_bytes + self._margin_bytes
+            if stats.reserved_bytes > max(self.limit_bytes, self._unmet_bytes):
+                allocator.release_cache(self.device)
+        is_due = self.steps + 1 - self._last_tracked >= _CHECK_EVERY[stats is not None]
+        if has_grown or is_due:
+            self._enter(State.CHECK, 1)
+            self._is_routine = not has_grown
+
+    def _count_state(self) -> int:
+        return sum(len(getattr(x, "state", ())) for x in self._storages.optimizers)
+
+    def _look_after(
+        self, before: allocator.Statistics | None, after: allocator.Statistics | None
+    ) -> None:
+        if self.state is State.WATCH and self.dispatcher.has_outgrown:
+            self._enter(State.CHECK)
+        if before and after and self.peak:
+            is_record = after.highest_bytes != before.highest_bytes
+            if is_record and after.highest_bytes > self.peak.nbytes:
+                bytes_of = self.peak.bytes_of.copy()
+                bytes_of[Use.UNSEEN] += after.highest_bytes - self.peak.nbytes
+                self.peak = Snapshot(after.highest_bytes, bytes_of)
+            traffic_bytes = after.traffic_bytes - before.traffic_bytes
+            most_bytes = max(self.limit_bytes, self._unmet_bytes)
+            differs = (
+                traffic_bytes > _MORE_TRAFFIC * self._traffic_bytes
+                or after.retries > before.retries
+                or after.reserved_bytes > max(most_bytes, before.reserved_bytes)
+            )
+            # A tracked step may have compiled and tuned, so its figure is only a bound.
+            is_first = self.steps == self._last_tracked + 1
+            self._traffic_bytes = max(
+                traffic_bytes, 0 if is_first else self._traffic_bytes
+            )
+            if is_record and after.highest_bytes > most_bytes:
+                self._enter(State.MEASURE)
+            elif differs and self.state is State.WATCH:
+                self._enter(State.CHECK)
+        for situation in self.dispatcher.unforeseen:
+            # The next two steps may not have it. So it is planned for as far as that can
+            # be inferred, and if it recurs it is waited for.
+            self.trace = self.trace.beside(situation.graph, situation.pending)
+            last, _ = self._missed.get(situation, (None, 0))
+            period = 0 if last is None else self.steps - last
+            waits = period if period <= _CHECK_EVERY[False] else 0
+            self._missed[situation] = self.steps, self.steps + waits
+            if self.state is not State.MEASURE:
+                self._enter(State.MEASURE if last is None else State.CHECK)
+
+    def _back_off(self, step: Step) -> None:
+        """The allocator has refused. The next steps ask the device what is left."""
+        obtainable_bytes = allocator.obtainable_bytes(self.device)
+        is_unexplained = (obtainable_bytes or 0) >= self.limit_bytes
+        if step.is_as_planned and not step.is_lean and is_unexplained:
+            more_bytes = int(LEAST_FRAGMENTATION * self.limit_bytes)
+            self._leave_to_allocator(self.trace.fragmentation_bytes + more_bytes)
+        self._enter(State.MEASURE)
+        self._only_lean, self.is_settled = True, False
+
+    def _leave_to_allocator(self, nbytes: int) -> None:
+        self.trace = with_fragmentation(
+            self.trace, nbytes, self._device_spec, self.limit_bytes
+        )
+
+    def _review(
+        self,
+        step: Step,
+        tracker: Tracker,
+        before: allocator.Statistics | None,
+        after: allocator.Statistics | None,
+    ) -> str | None:
+        """Learn from a tracked step, and plan if that is due. Return a refusal, if any."""
+        if (
+            not self.peak
+            or tracker.peak.nbytes > self.peak.nbytes
+            or (self._peak_is_old and tracker.trained)
+        ):
+            self.peak, self._peak_is_old = tracker.peak, False
+        refusal, most_bytes = None, max(self.limit_bytes, self._unmet_bytes)
+        lowest = _with_optimizer_state(tracker)
+        # No plan could lower a peak that no graph has a part in.
+        if (
+            step.is_lean
+            or tracker.graph_peak.nbytes < tracker.peak.nbytes == lowest.nbytes
+        ) and lowest.nbytes > most_bytes:
+            refusal = report.refusal(self.status(), lowest)
+            self._unmet_bytes = most_bytes = lowest.nbytes + self._margin_bytes
+        if not tracker.trained or (refusal and self._strict):
+            return refusal
+
+        if note := report.coverage(
+            tracker.eager_flops, step.compiled_flops, self.graphs
+        ):
+            self._note("coverage", note)
+        if before and after:
+            self._learn_allocator(step, tracker, after.retries > before.retries)
+            found_bytes = max(before.allocated_bytes, after.allocated_bytes)
+            is_again = self.steps == self._last_tracked + 1
+            self._entry_bytes = max(found_bytes, self._entry_bytes * is_again)
+            traffic_bytes = after.traffic_bytes - before.traffic_bytes
+            self._traffic_bytes = max(self._traffic_bytes, traffic_bytes)
+        self._learn(step, tracker)
+        self._last_tracked, self._state_entries = self.steps, self._count_state()
+
+        is_met = tracker.peak.nbytes <= most_bytes
+        self._steps_left -= 1
+        if self.state is State.MEASURE and self._steps_left > 0:
+            self._only_lean |= not is_met
+        else:
+            self._plan(step, is_met, tracker.peak.nbytes <= self.limit_bytes)
+        return refusal
+
+    def status(self) -> report.Status:
+        graphs = {
+            graph: self.dispatcher.compile_ids[graph.key] for graph in self.graphs
+        }
+        return report.Status(
+            self.device,
+            self.limit_bytes,
+            self.trace.fragmentation_bytes,
+            self.steps,
+            self.is_settled,
+            self.peak,
+            graphs,
+            list(self.notes.values()),
+        )
+
+    @property
+    def graphs(self) -> list[Graph]:
+        return [graph for graph in self.dispatcher.graphs.values() if graph.stages]
+
+    def _planner(self) -> Planner:
+        traced = {s.graph for point in self.trace.points for s in point.stages}
+        graphs = (graph for graph in self.graphs if graph.key in traced)
+        frontiers = self.dispatcher.frontiers
+        return Planner(
+            graphs, frontiers, self.trace, self._device_spec, self.limit_bytes
+        )
+
+    def _learn_allocator(self, step: Step, tracker: Tracker, has_retried: bool) -> None:
+        """It holds more than the peak, since a free block does not suit every size."""
+        nbytes = tracker.reserved_bytes - tracker.peak.nbytes
+        if step.is_as_planned:
+            if has_retried and self._plans_are_new:
+                # Their first step compiles, and meets the blocks of other plans.
+                self._steps_left += 1
+                return
+            # The figure differs from plan to plan, so those that held are kept.
+            if not has_retried and tracker.reserved_bytes <= self.limit_bytes:
+                return
+            if has_retried:  # It would have held more, had it been let.
+                nbytes = max(nbytes, self.limit_bytes - tracker.peak.nbytes)
+                nbytes += int(LEAST_FRAGMENTATION * self.limit_bytes)
+        self._leave_to_allocator(nbytes)
+
+    def _learn(self, step: Step, tracker: Tracker) -> None:
+        stages = {s.id: s for graph in self.graphs for s in graph.stages.values()}
+        for stage_id, predicted, found in tracker.findings:
+            stages[stage_id].padding = stages[stage_id].padding.covering(
+                predicted, found
+            )
+        self.trace = self.trace.then(tracker.trace())
+        self._traced |= step.situations
+        transient: dict[StageId, int] = {}
+        volumes = {graph.key: volume(graph.current.sizes) for graph in self.graphs}
+        for point, base_bytes in self.trace.constraints(volumes):
+            if point.running:
+                nbytes = base_bytes - self.trace.lasting_bytes
+                transient[point.running] = max(transient.get(point.running, 0), nbytes)
+        for stage_id, stage in stages.items():
+            stage.feeds_a_stage |= stage_id in self._feeding
+            stage.transient_bytes = transient.get(stage_id, stage.transient_bytes)
+        for stage_id in tracker.replayed:
+            self.dispatcher.graphs[stage_id.graph].has_checkpoints = True
+        most_bytes = self.limit_bytes - self.trace.fragmentation_bytes
+        if step.is_as_planned and tracker.graph_peak.nbytes > most_bytes:
+            if predicted_bytes := self._planner().current_peak_bytes():
+                nbytes = tracker.graph_peak.nbytes - predicted_bytes
+                nbytes = max(nbytes, self.trace.shortfall_bytes)
+                self.trace = replace(self.trace, shortfall_bytes=nbytes)
+
+    def _plan(self, step: Step, is_met: bool, is_within_limit: bool) -> None:
+        came_from, steps_left, is_routine = (
+            self.state,
+            self._steps_left,
+            self._is_routine,
+        )
+        self.state, self._only_lean = State.PLAN, False
+        for graph in self.graphs if is_routine else ():
+            if volume(graph.largest) < _OVERSIZED * volume(graph.current.sizes):
+                graph.planned = None
+        self._let_probe(self._storages.live_bytes)
+        try:
+            outcome = self._planner().plan(is_within_limit)
+        except NeedsCompile:
+            self.dispatcher.forget_stored()
+            self.trace, self._traced = replace(self.trace, points={}), set()
+            return self._enter(State.MEASURE)
+        except BaseException:
+            self._enter(State.MEASURE)
+            raise
+        finally:
+            self.dispatcher.frontiers.release()
+
+        has_changed = False
+        for key, version in outcome.versions.items():
+            graph = self.dispatcher.graphs[key]
+            has_changed |= not graph.planned or graph.planned.token != version.token
+            graph.adopt(version)
+            self.dispatcher.store(graph)
+        self.trace, self._predicted_bytes = outcome.trace, outcome.peak_bytes
+        self._covered |= self._traced
+        self._peak_is_old = has_changed or came_from is State.MEASURE
+        self._plans_are_new = has_changed
+        if outcome.peak_bytes > 1.1 * self.limit_bytes:
+            self._note("over", report.predicted_over(outcome.peak_bytes))
+
+        waits = any(
+            self.steps <= until and not self.dispatcher.is_covered(situation)
+            for situation, (_, until) in self._missed.items()
+        )
+        if has_changed or came_from is State.MEASURE:
+            self._enter(State.CHECK, 1)
+        elif not is_met:
+            self._enter(State.MEASURE, 1)
+            self._only_lean = True
+        elif (
+            steps_left > 0
+            or waits
+            or not step.is_as_planned
+            and self.dispatcher.unforeseen
+        ):
+            self._enter(State.CHECK, max(steps_left, 1))
+        else:
+            self._enter(State.WATCH)
+
+    def _refuse(self, message: str) -> None:
+        if not self._strict:
+            return self._note("over", message)
+        self.has_refused = True
+        raise torch.OutOfMemoryError(f"{message}\n{as_out_of_memory(self.device)}")
+
+    def _note(self, topic: str, message: str) -> None:
+        if topic not in self.notes:
+            self.notes[topic] = message
+            self.unsaid.append(message)
+
+
+def _with_optimizer_state(tracker: Tracker) -> Snapshot:
+    """The peak of a step like this one that starts with the optimizer's state."""
+    bytes_of = tracker.graph_peak.bytes_of.copy()
+    bytes_of[Use.OPTIMIZER] = tracker.storages.bytes_of[Use.OPTIMIZER]
+    expected = Snapshot(bytes_of.total(), bytes_of)
+    return max(tracker.peak, expected, key=lambda snapshot: snapshot.nbytes)

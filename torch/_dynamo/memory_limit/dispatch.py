@@ -1,0 +1,314 @@
+"""
+Says which version of a graph each call gets. Dynamo's guards ask, so a version that has
+no code yet is an ordinary recompile.
+
+A call that a traced step had gets the planned version, and keeps what it saves. Any other
+gets a version that fits beside what is alive now and runs forward again, or the leanest.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import weakref
+from collections import Counter
+from typing import Any, Protocol, TYPE_CHECKING
+
+import torch
+from torch._dynamo import compile_scope
+from torch._functorch import config
+from torch._functorch._activation_checkpointing import cache
+from torch._functorch._activation_checkpointing.compat import size_hint
+from torch._guards import CompileContext
+from . import allocator
+from .allocate import capacity_bytes, MARGIN, with_fragmentation
+from .compile import Compilation, graph_key, new_graph, Outlook, size_inputs
+from .frontiers import Frontiers
+from .graphs import volume, within
+from .step import GraphCall
+from .tracker import has_saved_tensors_hooks
+
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from torch import fx
+    from torch._functorch._activation_checkpointing.device import DeviceSpec
+    from .graphs import Graph, Sizes, Version
+    from .step import Situation, Step
+    from .trace import Trace
+
+
+@dataclasses.dataclass
+class Conditions:
+    """What the controller sets for a step. The dispatcher only reads it."""
+
+    step: Step
+    device: torch.device
+    device_spec: DeviceSpec
+    asked_bytes: int
+    # That, or less if the device has less to give.
+    limit_bytes: int
+    trace: Trace
+    # The highest that was measured, for a step that is not.
+    peak_bytes: int
+    # What the planned versions were chosen for; empty if they are not to be trusted.
+    covered: set[Situation]
+    only_lean: bool
+
+    @property
+    def live_bytes(self) -> int:
+        tracker = self.step.tracker
+        return tracker.storages.live_bytes if tracker else self.peak_bytes
+
+    @property
+    def lasting_bytes(self) -> int:
+        return (self.step.tracker or self.trace).lasting_bytes
+
+    @property
+    def capacity_bytes(self) -> int:
+        return capacity_bytes(self.trace, self.device_spec, self.limit_bytes)
+
+
+class Listener(Protocol):
+    """What the dispatcher tells the controller."""
+
+    def before_compile(self, gm: fx.GraphModule, inputs: list[Any]) -> None: ...
+
+    def code_needs_more(self) -> None: ...
+
+    def cudagraphs_are_off(self) -> None: ...
+
+
+class Dispatcher:
+    """The ``compile_scope`` of a limit's steps."""
+
+    conditions: Conditions
+
+    def __init__(self, listener: Listener) -> None:
+        self.graphs: dict[str, Graph] = {}
+        self.frontiers = Frontiers()
+        self.compile_ids: dict[str, Any] = {}
+        # Since they were last taken: the calls that no plan covered, and whether sizes grew.
+        self.unforeseen: set[Situation] = set()
+        self.has_outgrown = False
+        self._listener = weakref.proxy(listener)
+        self._stale: set[str] = set()
+        self._graphs_of_frame: Counter[Any] = Counter()
+        self._just_compiled: tuple[str, Version] | None = None
+        # The graph whose code has just declined a call, for being another version.
+        self._declined: str | None = None
+
+    def is_covered(self, situation: Situation) -> bool:
+        covered = self.conditions.covered
+        if situation not in covered and any(map(situation.is_within, covered)):
+            covered.add(situation)
+        return situation in covered
+
+    def _is_planned_for(self, graph: Graph, sizes: Sizes) -> bool:
+        return (
+            graph.planned is not None
+            and within(sizes, graph.planned.sizes)
+            and self.is_covered(self.conditions.step.situation(graph))
+        )
+
+    def _choose(self, graph: Graph, sizes: Sizes) -> Version | None:
+        """None if that is the leanest, and it has not been searched for."""
+        now, is_hooked = self.conditions, has_saved_tensors_hooks()
+        if self._just_compiled and self._just_compiled[0] == graph.key:
+            return self._just_compiled[1]
+        if is_hooked and (earlier := now.step.under_hooks.get((graph.key, sizes))):
+            return earlier
+        if self._is_planned_for(graph, sizes):
+            return graph.planned
+        if not (is_hooked or now.only_lean):
+            for version in filter(None, (graph.planned, *graph.versions[:1])):
+                if not version.is_lean and self._fits_with_rerun(graph, version, sizes):
+                    return version
+        return graph.lean
+
+    def _fits_with_rerun(self, graph: Graph, version: Version, sizes: Sizes) -> bool:
+        now = self.conditions
+        # Attention's scores grow with the square of the length.
+        scale = (
+            volume(tuple(map(max, sizes, version.sizes))) / volume(version.sizes)
+        ) ** 2
+        kept_bytes, peaks = 0, []
+        for number, plan in version.plans.items():
+            stage = graph.stages[number]
+            if not (plan.is_lowest or stage.rerun):
+                return False
+            if stage.transient_bytes is None:
+                callers_bytes = sum(s.callers_bytes for s in graph.stages.values())
+                base_bytes = (
+                    now.live_bytes + graph.gradient_bytes + scale * callers_bytes
+                )
+            else:
+                traced_bytes = now.lasting_bytes + scale * stage.transient_bytes
+                base_bytes = max(now.live_bytes, traced_bytes)
+            padded = stage.padding.added_to(plan.phase_bytes)
+            peaks.append(base_bytes + scale * (kept_bytes + padded.peak_bytes))
+            kept_bytes += padded.saved_bytes * plan.is_lowest
+        return max(peaks) <= now.capacity_bytes + MARGIN * now.limit_bytes
+
+    def serves(self, key: str, token: str, sizes: Sizes) -> bool:
+        version = self._choose(self.graphs[key], sizes)
+        if version is None or version.token != token:
+            self._declined = key
+            return False
+        return True
+
+    def counts(self, key: str, token: str) -> bool:
+        """A graph takes one of the user's recompiles, however many versions it has."""
+        return self.graphs[key].current.token == token and key != self._declined
+
+    def run(
+        self, key: str, sizes: Sizes, run: Callable[..., Any], args: tuple[Any, ...]
+    ) -> Any:
+        graph, step = self.graphs[key], self.conditions.step
+        version: Any = self._choose(graph, sizes)
+        self._just_compiled = self._declined = None
+        is_planned = version is graph.planned and self._is_planned_for(graph, sizes)
+        if graph.stages and not is_planned:
+            step.is_as_planned = False
+            if not self.is_covered(situation := step.situation(graph)):
+                self.unforeseen.add(situation)
+            if graph.planned and not within(sizes, graph.planned.sizes):
+                graph.larger_calls += 1
+                self.has_outgrown |= graph.wants_bound or not within(
+                    sizes, graph.largest
+                )
+        graph.largest = tuple(map(max, graph.largest, sizes))
+        keeps_saved = is_planned or has_saved_tensors_hooks()
+        return step.run_graph(GraphCall(graph, version, sizes, keeps_saved), run, args)
+
+    def compile(
+        self, compiler: compile_scope.Compiler, gm: fx.GraphModule, inputs: list[Any]
+    ) -> compile_scope.ScopedCode:
+        self._listener.before_compile(gm, inputs)
+        self._just_compiled = self._declined = None
+        positions = tuple(size_inputs(inputs).values())
+        sizes = tuple(size_hint(inputs[i]) for i in positions)
+        key, now = graph_key(compiler, gm), self.conditions
+        compile_id: Any = CompileContext.current_compile_id()
+        if (graph := self.graphs.get(key) or self._load(key)) is None:
+            graph = new_graph(
+                key, gm, inputs, sizes, now.lasting_bytes, now.limit_bytes
+            )
+            # A frame that is traced to another graph each time would never get its plan.
+            made = self._graphs_of_frame[compile_id.frame_id]
+            graph.is_fixed = made >= torch._dynamo.config.recompile_limit
+
+        version = self._choose(graph, sizes)
+        while True:
+            compilation = Compilation(
+                graph, version, sizes, self.frontiers, self._outlook(graph)
+            )
+            paddings = [stage.padding for stage in graph.stages.values()]
+            run = compilation.run(compiler, gm, inputs, _in_current_step)
+            allocator.release_cache(now.device)
+            compiled = compilation.version
+            if version is None:
+                graph.versions.append(compiled)
+            if compilation.turned_cudagraphs_off:
+                self._listener.cudagraphs_are_off()
+            if version and paddings != [
+                stage.padding for stage in graph.stages.values()
+            ]:
+                self._listener.code_needs_more()
+            if compiled.is_lean or (version := self._choose(graph, sizes)) is compiled:
+                break
+
+        self._graphs_of_frame[compile_id.frame_id] += key not in self.graphs
+        self.graphs[key], self._just_compiled = graph, (key, compiled)
+        self.compile_ids.setdefault(key, compile_id)
+        self.store(graph)
+        placeholders = gm.graph.find_nodes(op="placeholder")
+        sources = [placeholders[i]._dynamo_source for i in positions]  # type: ignore[attr-defined]
+        return _scoped_code(
+            weakref.ref(self), key, compiled.token, run, positions, sources
+        )
+
+    def _outlook(self, graph: Graph) -> Outlook:
+        now = self.conditions
+        may_guess = not (now.only_lean or graph.is_fixed or has_saved_tensors_hooks())
+        trace = with_fragmentation(now.trace, 0, now.device_spec, now.limit_bytes)
+        return Outlook(
+            now.device,
+            now.limit_bytes,
+            now.lasting_bytes,
+            now.capacity_bytes - now.live_bytes if may_guess else None,
+            trace.fragmentation_bytes if now.device_spec.caches_blocks else None,
+            has_trained=bool(now.trace.points),
+        )
+
+    def _cache_key(self, key: str) -> str | None:
+        from torch._inductor.codecache import torch_key
+
+        if (
+            not config.enable_autograd_cache
+            or torch.compiler.config.force_disable_caches
+        ):
+            return None
+        device = self.conditions.device_spec, torch.get_num_threads()
+        return cache.key_of(
+            "memory_limit", key, self.conditions.asked_bytes, device, torch_key()
+        )
+
+    def store(self, graph: Graph) -> None:
+        if graph.stages and (cache_key := self._cache_key(graph.key)):
+            own = {stage.graph_key for stage in graph.stages.values()}
+            known = {
+                k: v for k, v in self.frontiers.known.items() if k.graph_key in own
+            }
+            cache.store(cache_key, (graph, known))
+
+    def _load(self, key: str) -> Graph | None:
+        cache_key = None if key in self._stale else self._cache_key(key)
+        if not (stored := cache_key and cache.load(cache_key)):
+            return None
+        graph, known = stored
+        self.frontiers.known = known | self.frontiers.known
+        # Until this run has called it with the same sizes, they are not known to matter.
+        graph.largest, graph.most_calls = (0,) * len(graph.symbols), 0
+        return graph
+
+    def forget_stored(self) -> None:
+        """Have the graphs that cannot be searched compiled anew."""
+        for graph in list(self.graphs.values()):
+            if not self.frontiers.can_search(graph):
+                self._stale.add(self.graphs.pop(graph.key).key)
+
+
+def _in_current_step(number: int, run: Callable[..., Any]) -> Callable[..., Any]:
+    def run_stage(*args: Any) -> Any:
+        dispatcher: Any = compile_scope.active
+        return dispatcher.conditions.step.run_stage(number, run, args)
+
+    return run_stage
+
+
+def _scoped_code(
+    reference: weakref.ref[Dispatcher],
+    key: str,
+    token: str,
+    run: Callable[..., Any],
+    positions: tuple[int, ...],
+    sources: list[Any],
+) -> compile_scope.ScopedCode:
+    """Dynamo's cache outlives a limit, and must not keep its graphs alive."""
+
+    def active() -> Any:
+        own = reference()
+        return (
+            own is not None
+            and own is compile_scope.active
+            and key in own.graphs
+            and own
+        )
+
+    return compile_scope.ScopedCode(
+        lambda *args: active().run(key, tuple([args[i] for i in positions]), run, args),
+        lambda *sizes: (own := active()) and own.serves(key, token, sizes),
+        sources,
+        lambda: (own := active()) and own.counts(key, token),
+    )

@@ -1,0 +1,130 @@
+"""What a limit knows of a graph. All is data, and is stored for the next process."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TYPE_CHECKING
+
+
+if TYPE_CHECKING:
+    from torch._functorch._activation_checkpointing.plan import PhaseBytes, PlanSpec
+    from .allocate import Padding
+    from .rerun import RerunInputs
+    from .trace import StageId
+
+
+# The values of a graph's dynamic sizes.
+Sizes = tuple[int, ...]
+
+# Each new bound on the sizes waits for this many times as many larger calls.
+_PATIENCE = 4
+
+
+def within(sizes: Sizes, bound: Sizes) -> bool:
+    return all(size <= most for size, most in zip(sizes, bound))
+
+
+def volume(sizes: Sizes) -> int:
+    return math.prod(max(size, 1) for size in sizes)
+
+
+@dataclass
+class Frontier:
+    """The plans of one joint graph that have been found, at given sizes."""
+
+    default: PlanSpec
+    lean: PlanSpec | None = None
+    # The limits that were asked for, each with the fastest plan within them.
+    answers: list[tuple[PhaseBytes, PlanSpec | None]] = field(default_factory=list)
+
+    def plans(self) -> tuple[PlanSpec, ...]:
+        found = self.default, self.lean, *(plan for _, plan in self.answers)
+        return tuple(filter(None, found))
+
+
+@dataclass(eq=False)
+class Stage:
+    """The part of a graph that is one autograd node, and that the backend partitioned."""
+
+    id: StageId
+    # Stages with the same ``Problem.graph_key`` share their frontiers.
+    graph_key: str
+    forward_flops: int
+    # Its outputs and their gradients, which its plans leave to the caller.
+    callers_bytes: int
+    rerun: RerunInputs | None
+    padding: Padding
+    # Whether another stage reads its outputs, and so is likely to keep them.
+    feeds_a_stage: bool = False
+    # The most that was alive beside it while it ran, beyond what lasts.
+    transient_bytes: int | None = None
+
+
+class Version(NamedTuple):
+    """A plan for each stage, by its number."""
+
+    # Names the code, in guards and in AOTAutograd's cache.
+    token: str
+    # Those up to which the plans' figures hold.
+    sizes: Sizes
+    plans: dict[int, PlanSpec]
+
+    @property
+    def is_lean(self) -> bool:
+        return all(plan.is_lowest for plan in self.plans.values())
+
+
+@dataclass(eq=False)
+class Graph:
+    key: str
+    name: str
+    # Those of its dynamic sizes, and the largest value that each has had.
+    symbols: tuple[Any, ...]
+    largest: Sizes
+    cuts: tuple[int, ...]
+    # A graph with few of the parameters is taken to be one of as many layers.
+    layers: int
+    # The gradients that the whole step is then expected to make.
+    gradient_bytes: int
+    has_checkpoints: bool
+    # Whether it must stay on its first version.
+    is_fixed: bool = False
+    stages: dict[int, Stage] = field(default_factory=dict)
+    # All that were compiled or are to be, the first one first.
+    versions: list[Version] = field(default_factory=list)
+    planned: Version | None = None
+    # In one step.
+    most_calls: int = 0
+    # Beyond the planned sizes, and how often those have been raised.
+    larger_calls: int = 0
+    bounds: int = 0
+
+    @property
+    def lean(self) -> Version | None:
+        return next((version for version in self.versions if version.is_lean), None)
+
+    @property
+    def current(self) -> Version:
+        return self.planned or self.versions[0]
+
+    @property
+    def wants_bound(self) -> bool:
+        patience = _PATIENCE ** max(self.bounds - 1, 0)
+        return self.planned is None or self.larger_calls >= patience
+
+    @property
+    def bound(self) -> Sizes:
+        """The sizes to plan for."""
+        is_open = self.wants_bound and not self.is_fixed
+        return self.largest if is_open else self.current.sizes
+
+    def adopt(self, version: Version) -> None:
+        if self.wants_bound:
+            self.bounds, self.larger_calls = self.bounds + 1, 0
+        self.planned = version
+        if all(version.token != other.token for other in self.versions):
+            self.versions.append(version)
+
+    def at(self, sizes: Sizes) -> dict[Any, int]:
+        return dict(zip(self.symbols, sizes))

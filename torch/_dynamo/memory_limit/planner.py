@@ -1,0 +1,200 @@
+"""
+Chooses a version of each graph for a traced step. It asks the frontiers for as few plans
+as that takes, and keeps the code that there is unless other code is clearly faster.
+"""
+
+from __future__ import annotations
+
+import uuid
+from typing import NamedTuple, TYPE_CHECKING
+
+from .allocate import (
+    Allocation,
+    Demand,
+    expected_fragmentation_bytes,
+    MARGIN,
+    with_fragmentation,
+)
+from .frontiers import Key
+from .graphs import Version, volume
+
+
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+
+    from torch._functorch._activation_checkpointing.device import DeviceSpec
+    from torch._functorch._activation_checkpointing.plan import PhaseBytes, PlanSpec
+    from .allocate import Plans
+    from .frontiers import Frontiers
+    from .graphs import Graph
+    from .trace import StageId, Trace
+
+
+# The share of a step's time that a compile must gain.
+_WORTH_A_COMPILE = 0.01
+
+
+class Outcome(NamedTuple):
+    versions: dict[str, Version]
+    # With what these plans leave to the allocator.
+    trace: Trace
+    peak_bytes: int
+
+
+class Planner:
+    """``graphs`` are those of ``trace``. It changes nothing but ``frontiers``."""
+
+    def __init__(
+        self,
+        graphs: Iterable[Graph],
+        frontiers: Frontiers,
+        trace: Trace,
+        device: DeviceSpec,
+        limit_bytes: int,
+    ) -> None:
+        self._frontiers, self._trace = frontiers, trace
+        self._device, self._limit_bytes = device, limit_bytes
+        self._graphs = {graph.key: graph for graph in graphs}
+        self._keys = {
+            stage.id: Key.of(graph, stage, graph.bound)
+            for graph in self._graphs.values()
+            for stage in graph.stages.values()
+        }
+        # Those that need no compile, where they are made for the sizes to plan for.
+        self._current = {
+            graph.stages[number].id: plan
+            for graph in self._graphs.values()
+            if graph.current.sizes == graph.bound
+            for number, plan in graph.current.plans.items()
+        }
+        step_flops = sum(
+            3 * graph.most_calls * stage.forward_flops
+            for graph in self._graphs.values()
+            for stage in graph.stages.values()
+        )
+        self._least_gain = _WORTH_A_COMPILE * step_flops
+
+    def current_peak_bytes(self) -> int | None:
+        is_complete = len(self._current) == len(self._keys)
+        return self._allocation().peak_bytes(self._current) if is_complete else None
+
+    def current_fits(self) -> bool:
+        """They may use up the margin. Plans that have not run leave more to the allocator."""
+        if (peak_bytes := self.current_peak_bytes()) is None:
+            return False
+        have_run = all(graph.planned for graph in self._graphs.values())
+        trace = self._trace if have_run else self._trace_under(self._current)
+        margin_bytes = MARGIN * self._limit_bytes
+        return peak_bytes <= self._allocation(trace).capacity_bytes + margin_bytes
+
+    def plan(self, is_met: bool) -> Outcome:
+        """``is_met`` says whether the step that ran last kept to the limit."""
+        fits, current = self.current_fits(), self._current
+        if fits and not self._gains(dict.fromkeys(current, None)):
+            return self._outcome(current)
+        plans = {stage: self._frontier(stage)[0] for stage in self._keys}
+        allocation = self._allocation(self._trace_under(plans))
+        if allocation.peak_bytes(plans) > allocation.capacity_bytes:
+            if fits and not self._gains(self._in_headroom(current, current)):
+                return self._outcome(current)
+            plans = self._search(is_met)
+            if (trace := self._trace_under(plans)) != self._trace:
+                self._trace = trace
+                plans = self._search(is_met)
+        if fits and not self._gains(plans):
+            return self._outcome(current)
+        return self._outcome(self._keeping_code(plans))
+
+    def _gains(self, plans: dict[StageId, PlanSpec] | dict[StageId, None]) -> bool:
+        """Whether they are worth a compile. None stands for a plan that costs nothing."""
+        allocation = self._allocation()
+        cost = allocation.cost({stage: plan for stage, plan in plans.items() if plan})
+        return allocation.cost(self._current) - cost > self._least_gain
+
+    def _trace_under(self, plans: Plans) -> Trace:
+        nbytes = expected_fragmentation_bytes(plans.values())
+        return with_fragmentation(self._trace, nbytes, self._device, self._limit_bytes)
+
+    def _allocation(self, trace: Trace | None = None) -> Allocation:
+        demands = {}
+        for stage, key in self._keys.items():
+            graph = self._graphs[stage.graph]
+            frontier = self._frontier(stage) if key in self._frontiers.known else ()
+            padding = graph.stages[stage.number].padding
+            demands[stage] = Demand(
+                graph.most_calls, volume(graph.bound), padding, frontier
+            )
+        return Allocation(
+            trace or self._trace, demands, self._device, self._limit_bytes
+        )
+
+    def _frontier(self, stage: StageId) -> tuple[PlanSpec, ...]:
+        """The default plan comes first."""
+        if self._graphs[stage.graph].is_fixed:
+            return (self._current[stage],)
+        return self._frontiers.get(self._keys[stage]).plans()
+
+    def _ask(self, stage: StageId, limits: PhaseBytes) -> PlanSpec | None:
+        if self._graphs[stage.graph].is_fixed:
+            return None
+        return self._frontiers.within(self._keys[stage], limits)
+
+    def _search(self, is_met: bool) -> dict[StageId, PlanSpec]:
+        lean = {}
+        for stage, key in self._keys.items():
+            graph = self._graphs[stage.graph]
+            lean[stage] = (
+                self._current[stage]
+                if graph.is_fixed
+                else self._frontiers.lean(key, graph)
+            )
+        allocation = self._allocation()
+        # Leanest plans that hold, though predicted not to, vouch for no others as high.
+        if is_met and allocation.peak_bytes(lean) > self._limit_bytes:
+            return lean
+        for stage in lean if len(lean) > 1 else ():
+            for loose, tight in allocation.limits_to_sample(stage, lean):
+                if (plan := self._ask(stage, loose)) and not plan.phase_bytes.within(
+                    tight
+                ):
+                    self._ask(stage, tight)
+        return self._in_headroom(self._allocation().solve(lean), lean)
+
+    def _in_headroom(self, plans: Plans, start: Plans) -> dict[StageId, PlanSpec]:
+        """Offer each stage what the others leave, the costliest first."""
+        best, allocation = dict(plans), self._allocation()
+        for stage in sorted(best, key=lambda s: -allocation.cost({s: plans[s]})):
+            for limits in allocation.limits_in_headroom(stage, best, start):
+                if best[stage].cost and (other := self._ask(stage, limits)):
+                    best[stage] = min(best[stage], other, key=lambda plan: plan.cost)
+        return best
+
+    def _keeping_code(self, plans: dict[StageId, PlanSpec]) -> dict[StageId, PlanSpec]:
+        """``plans``, but for the graphs that would gain too little by theirs."""
+        allocation = self._allocation(self._trace_under(plans))
+        most_bytes = allocation.capacity_bytes
+        most_cost = allocation.cost(plans) + self._least_gain
+        for key in self._graphs:
+            kept = plans | {s: p for s, p in self._current.items() if s.graph == key}
+            if (
+                allocation.peak_bytes(kept) <= most_bytes
+                and allocation.cost(kept) <= most_cost
+            ):
+                plans = kept
+        return plans
+
+    def _outcome(self, plans: Plans) -> Outcome:
+        versions = {}
+        for key, graph in self._graphs.items():
+            own = {number: plans[stage.id] for number, stage in graph.stages.items()}
+            same = (
+                version.token
+                for version in graph.versions
+                if all(version.plans[n].gives_code_of(plan) for n, plan in own.items())
+            )
+            versions[key] = Version(next(same, uuid.uuid4().hex), graph.bound, own)
+        is_new = any(
+            versions[key] != graph.planned for key, graph in self._graphs.items()
+        )
+        trace = self._trace_under(plans) if is_new else self._trace
+        return Outcome(versions, trace, self._allocation(trace).peak_bytes(plans))

@@ -1,0 +1,166 @@
+"""Puts a limit's measurements and plans into words."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any, NamedTuple, TYPE_CHECKING
+
+from torch._functorch._activation_checkpointing.summary import format_bytes
+from .storages import Use
+
+
+if TYPE_CHECKING:
+    from collections.abc import Iterator, Mapping, Sequence
+
+    import torch
+    from .graphs import Graph
+    from .storages import Snapshot
+
+
+CUDAGRAPHS_OFF = (
+    "MemoryLimit: CUDA graphs are off for the graphs that train under this limit. Their "
+    "pool would hold each graph's memory for the whole step."
+)
+
+_MODULES_SHOWN = 6
+# The least share of a peak that is worth advice.
+_NOTABLE = 0.01
+_ALWAYS_SHOWN = Use.WEIGHTS, Use.OPTIMIZER, Use.GRADIENTS, Use.EAGER
+
+
+class Status(NamedTuple):
+    device: torch.device
+    limit_bytes: int
+    fragmentation_bytes: int
+    steps: int
+    is_settled: bool
+    peak: Snapshot | None
+    # Each with the id of its first compile.
+    graphs: Mapping[Graph, Any]
+    notes: Sequence[str]
+
+
+def _columns(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    for name, *cells in rows:
+        figures = (cell.rjust(width) for cell, width in zip(cells, widths[1:]))
+        yield "  ".join((name.ljust(widths[0]), *figures)).rstrip()
+
+
+def _composition(status: Status, snapshot: Snapshot) -> Iterator[tuple[str, str]]:
+    # A stage's measured bytes are divided as its plan's are.
+    modules: Counter[str] = Counter()
+    for graph in status.graphs:
+        for number, plan in graph.current.plans.items():
+            planned = Counter(dict(plan.saved_by_module) or [""])
+            saved_bytes = snapshot.bytes_of[graph.stages[number].id]
+            for module, nbytes in planned.items():
+                modules[module or graph.name] += saved_bytes * nbytes // planned.total()
+    for use in Use:
+        if use is Use.WORKING:
+            yield "  activations", format_bytes(modules.total())
+            for module, nbytes in (+modules).most_common(_MODULES_SHOWN):
+                yield f"    {module}", format_bytes(nbytes)
+        if use in _ALWAYS_SHOWN or snapshot.bytes_of[use] > 0:
+            yield f"  {use.value}", format_bytes(snapshot.bytes_of[use])
+
+
+def _graph_row(entry: tuple[Graph, Any]) -> list[str]:
+    graph, compile_id = entry
+    plans = graph.current.plans.values()
+    recomputed = sum(plan.recomputed_flops for plan in plans)
+    forward = sum(stage.forward_flops for stage in graph.stages.values())
+    return [
+        f"{graph.name} [{compile_id}]",
+        str(graph.most_calls),
+        str(len(plans)),
+        format_bytes(sum(n for plan in plans for _, n in plan.saved_by_module)),
+        f"{recomputed / max(forward, 1):.0%}",
+        str(sum(plan.tiled_regions for plan in plans)),
+    ]
+
+
+def _checkpoints_in_vain(graph: Graph) -> bool:
+    """Whether the limit has headroom that hand checkpointing keeps a graph from using."""
+    plans = graph.current.plans.values()
+    return graph.has_checkpoints and all(plan.saved is None for plan in plans)
+
+
+def table(status: Status) -> str:
+    state = "settled" if status.is_settled else "measuring"
+    lines = [f"MemoryLimit on {status.device}, {state} after step {status.steps}"]
+    rows = [("limit", format_bytes(status.limit_bytes))]
+    if status.fragmentation_bytes:
+        rows.append(
+            ("left for the allocator", format_bytes(status.fragmentation_bytes))
+        )
+    if status.peak:
+        rows.append(("measured peak", format_bytes(status.peak.nbytes)))
+        rows += _composition(status, status.peak)
+    lines += _columns(rows)
+    if status.graphs:
+        header = (
+            "graph",
+            "calls",
+            "stages",
+            "saved per call",
+            "recomputed",
+            "tiled regions",
+        )
+        lines += ["", *_columns([header, *map(_graph_row, status.graphs.items())])]
+    notes = [note.partition("\n")[0] for note in status.notes]
+    if any(map(_checkpoints_in_vain, status.graphs)):
+        notes.append(
+            "checkpoint() recomputes more than this limit needs. Without it, or with "
+            "gradient_checkpointing off, the step would be faster."
+        )
+    return "\n".join([*lines, *([""] if notes else ()), *notes])
+
+
+def refusal(status: Status, lowest: Snapshot) -> str:
+    head = (
+        f"MemoryLimit of {format_bytes(status.limit_bytes)} cannot be met on {status.device}: "
+        f"the lowest total is {format_bytes(lowest.nbytes)} ({lowest.nbytes} bytes)."
+    )
+    advice = "Raise the limit, use a smaller batch, or pass strict=False to go on."
+    if lowest.bytes_of[Use.UPDATE] > _NOTABLE * lowest.nbytes:
+        advice = (
+            "The temporaries of the optimizer's step set this peak, and a smaller batch "
+            "will not lower it. With foreach=True, the default on CUDA, they are as large "
+            "as the parameters. Give the optimizer fused=True, which needs none, or else "
+            "foreach=False. Or raise the limit, or pass strict=False to go on."
+        )
+    return "\n".join([head, *_columns(list(_composition(status, lowest))), advice])
+
+
+def lowered(device: torch.device, limit_bytes: int, asked_bytes: int) -> str:
+    return (
+        f"MemoryLimit: {device} can give this process only {format_bytes(limit_bytes)}, "
+        f"so that is the limit in place of {format_bytes(asked_bytes)}."
+    )
+
+
+def predicted_over(nbytes: int) -> str:
+    return (
+        "MemoryLimit: the largest sizes seen so far are predicted to need "
+        f"{format_bytes(nbytes)} even on the leanest plans."
+    )
+
+
+def coverage(
+    eager_flops: int, compiled_flops: int, graphs: Sequence[Graph]
+) -> str | None:
+    """A warning, if the limit can plan little of a step."""
+    if not graphs:
+        return (
+            "MemoryLimit: nothing in this step was compiled for training, so it has no "
+            "activations to recompute. Use torch.compile with the inductor or aot_eager "
+            "backend, and call the model inside the `with` block."
+        )
+    if eager_flops <= compiled_flops:
+        return None
+    return (
+        f"MemoryLimit: {eager_flops / (eager_flops + compiled_flops):.0%} of forward's "
+        "FLOPs ran in eager mode, where it cannot recompute activations. "
+        "TORCH_LOGS=graph_breaks,recompiles shows what Dynamo left out."
+    )

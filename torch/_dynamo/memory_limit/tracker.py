@@ -1,0 +1,403 @@
+"""
+Measures one training step, and gives its ``Trace``.
+
+The step is a row of intervals: a stage's forward, a stage's backward, or eager code
+between them. Each is a ``Point``, which says which plans its memory depends on, with the
+bytes that depend on none. A dispatch mode shows each tensor as it is made, so a user's
+profiler can run beside it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import weakref
+from collections import Counter
+from typing import Any, NamedTuple, TYPE_CHECKING
+
+import torch
+from torch._functorch._activation_checkpointing.plan import PhaseBytes
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+from torch.utils._python_dispatch import (
+    is_traceable_wrapper_subclass_type as is_wrapper,
+    TorchDispatchMode,
+)
+from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import flop_registry
+from . import allocator
+from .storages import LASTING, Snapshot, storages_of, Use
+from .trace import BaseBytes, Point, Trace
+
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+
+    from .storages import Entry, LiveStorages
+    from .trace import StageId
+
+
+aten = torch.ops.aten
+
+_HEAVY_OPS = (
+    aten.addmm.default,
+    aten.bmm.default,
+    aten.convolution.default,
+    aten.mm.default,
+)
+
+
+@dataclasses.dataclass(eq=False)
+class Call:
+    """One forward of a stage."""
+
+    stage: StageId
+    # The product of its graph's dynamic sizes.
+    volume: int
+    # What its plan predicts, if that holds for these sizes.
+    predicted: PhaseBytes | None
+    # Whether its kernels have run before. A first run may tune them.
+    is_warm: bool
+    # Whether hooks take what it saves, and whether checkpoint() runs it to restore that.
+    is_hooked: bool = dataclasses.field(init=False)
+    is_replay: bool = dataclasses.field(init=False)
+    outputs: list[tuple[Entry, int]] = dataclasses.field(default_factory=list)
+    saved: list[Entry] = dataclasses.field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.is_hooked = has_saved_tensors_hooks()
+        self.is_replay = self.is_hooked and in_backward()
+
+
+class _Interval(NamedTuple):
+    pending: tuple[Call, ...]
+    running: Call | None
+    in_backward: bool
+    base: BaseBytes
+
+
+def has_saved_tensors_hooks() -> bool:
+    return bool(torch._C._autograd._top_saved_tensors_default_hooks(True))
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+@functools.cache
+def _only_makes_results(op: torch._ops.OpOverload) -> bool:
+    return op.namespace == "aten" and not (op.is_view or op._schema.is_mutable)
+
+
+class _Mode(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # Or Dynamo would leave everything to eager mode.
+
+    def __init__(self, tracker: Tracker) -> None:
+        super().__init__()
+        self._tracker = tracker
+
+    def __torch_dispatch__(
+        self,
+        func: Any,
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        is_op = isinstance(func, torch._ops.OpOverload)
+        if is_op and any(map(is_wrapper, types)):
+            return NotImplemented  # Its ops on the inner tensors come here in turn.
+        operands, ceiling = (*args, *kwargs.values()), self._tracker.ceiling
+        if (
+            ceiling.is_lowered
+            and is_op
+            and _only_makes_results(func)
+            and not any(isinstance(x, torch.Generator) for x in operands)
+        ):
+            is_random = torch.Tag.nondeterministic_seeded in func.tags
+            result = ceiling.call(lambda: func(*args, **kwargs), is_random)
+        else:
+            result = func(*args, **kwargs)
+        self._tracker.ran(func, operands, result)
+        return result
+
+
+class Tracker:
+    """``feeding`` has the stages whose outputs another reads. It is added to."""
+
+    def __init__(
+        self, storages: LiveStorages, ceiling: allocator.Ceiling, feeding: set[StageId]
+    ) -> None:
+        self.ceiling, self._feeding = ceiling, feeding
+        self.trained = False
+        self.eager_flops = 0
+        # The stages that ran again in backward, as under checkpoint().
+        self.replayed: set[StageId] = set()
+        # (stage, predicted, found), where a phase that was not seen is 0.
+        self.findings: list[tuple[StageId, PhaseBytes, PhaseBytes]] = []
+        # The most that the allocator held, in use or not.
+        self.reserved_bytes = 0
+
+        self._is_open = self._in_backward = self._in_optimizer = False
+        self._pending: dict[Call, None] = {}
+        self._running: Call | None = None
+        self._made: list[Entry] = []
+        self._producers: dict[Entry, StageId] = {}
+        self._intervals: list[_Interval] = []
+        self._held_gradient_bytes = self._new_state_bytes = self._saved_bytes = 0
+        self.follow(storages)
+
+    def follow(self, storages: LiveStorages) -> None:
+        """Begin the step, before any graph has run, on the device of ``storages``."""
+        self.storages = storages
+        storages.begin_step()
+        for name in ("peak", "graph_peak"):
+            storages.snapshot(name, 0, Counter())
+        storages.snapshot("start", storages.live_bytes, storages.bytes_of)
+        self._highest_bytes = 0
+        self._begin(None)
+
+    @property
+    def peak(self) -> Snapshot:
+        return self.storages.snapshots["peak"]
+
+    @property
+    def graph_peak(self) -> Snapshot:
+        """The highest moment that a graph has a part in."""
+        return self.storages.snapshots["graph_peak"]
+
+    @property
+    def lasting_bytes(self) -> int:
+        """What the step found alive but for gradients, and the optimizer state it made."""
+        at_start = self.storages.snapshots["start"].bytes_of
+        return sum(at_start[use] for use in LASTING) + self._new_state_bytes
+
+    @contextlib.contextmanager
+    def tracking(self) -> Iterator[None]:
+        self._is_open = True
+        try:
+            with (
+                _Mode(self),
+                register_optimizer_step_pre_hook(self._before_update),
+                register_optimizer_step_post_hook(self._after_update),
+            ):
+                yield
+            self._end()
+            self.storages.assign_state()
+        finally:
+            self._is_open = False
+            self._pending.clear()
+            self._producers.clear()
+
+    def trace(self) -> Trace:
+        points: dict[Point, dict[int, BaseBytes]] = {}
+        for pending, running, is_backward, base in self._intervals:
+            last = running or pending[-1]
+            # checkpoint() drops what a call saves, until its replay stands in for it.
+            held = (c for c in pending if c.is_replay or not self._is_dropped(c))
+            calls = Counter(call.stage for call in held)
+            if running and is_backward and self._is_dropped(running):
+                calls -= Counter([running.stage])
+            stage = running.stage if running else None
+            point = Point(
+                tuple(sorted(calls.items())), stage, is_backward, last.stage.graph
+            )
+            if point.stages:
+                bases = points.setdefault(point, {})
+                bases[last.volume] = max(bases.get(last.volume, base), base, key=sum)
+        return Trace(points, self.lasting_bytes, self._held_gradient_bytes)
+
+    def _is_dropped(self, call: Call) -> bool:
+        return call.is_hooked and call.stage in self.replayed
+
+    @torch.compiler.disable
+    def _before_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        self._in_optimizer = True
+        self.storages.assign_optimizer(optimizer)
+
+    @torch.compiler.disable
+    def _after_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        self._in_optimizer, storages = False, self.storages
+        before_bytes = sum(storages.bytes_of[use] for use in LASTING)
+        storages.assign_optimizer(optimizer)
+        self._new_state_bytes += (
+            sum(storages.bytes_of[u] for u in LASTING) - before_bytes
+        )
+
+    def ran(self, op: Any, operands: Sequence[Any], result: Any) -> None:
+        if in_backward():
+            self.trained = True
+        elif op in _HEAVY_OPS and not self._running and torch.is_grad_enabled():
+            flops = flop_registry[op.overloadpacket](*operands, out_val=result)
+            self.eager_flops += flops if isinstance(flops, int) else 0
+        self.storages.meet(operands, Use.EAGER)
+        self._allocated([result])
+
+    def _allocated(self, values: Iterable[Any]) -> None:
+        # A step that is given a closure runs forward and backward too.
+        updates = self._in_optimizer and not (torch.is_grad_enabled() or in_backward())
+        owner = Use.WORKING if self._running else Use.UPDATE if updates else Use.EAGER
+        for storage in storages_of(values):
+            is_new = storage._cdata not in self.storages.entries
+            entry = self.storages.note(storage, owner)
+            if entry and is_new and self._running:
+                self._made.append(entry)
+        self.storages.refresh(only_resizing=True)
+        self._observe(self.storages.live_bytes)
+
+    def run_forward(
+        self, call: Call, args: Sequence[Any], run: Callable[[], tuple[Any, Any]]
+    ) -> tuple[Any, Any]:
+        """``run`` returns the stage's outputs, and its autograd node if it has one."""
+        outer = self._running
+        if outer and not self._in_backward:
+            return run()
+        if call.is_replay:
+            self.replayed.add(call.stage)
+        self._take_inputs(args)
+        self._end()
+        self._begin(call)
+        outputs, node = (), None
+        try:
+            outputs, node = run()
+        finally:  # checkpoint() ends a replay by raising.
+            rise_bytes = self._end_forward(call, outputs)
+            if call.is_replay or node is not None:
+                self._pending[call] = None
+            self._begin(outer, is_backward=True)
+        if node is not None and not call.is_replay:
+            node.register_prehook(lambda _: self._before_backward(call))
+            targets = [getattr(f, "variable", None) for f, _ in node.next_functions]
+            of_weight = [isinstance(x, torch.nn.Parameter) for x in targets]
+            node.register_hook(lambda g, _: self._after_backward(call, g, of_weight))
+            weakref.finalize(node, self._pending.pop, call, None)
+        self._found(call, PhaseBytes(rise_bytes, sum(e.nbytes for e in call.saved), 0))
+        return outputs, node
+
+    def after_rerun(self) -> None:
+        """The running backward has made its saved tensors again, and only now begins."""
+        self._high_bytes = 0
+
+    def _take_inputs(self, args: Sequence[Any]) -> None:
+        storages = self.storages
+        storages.meet(args, Use.EAGER)
+        if not self._pending and not in_backward():
+            storages.assign_state()
+            held_bytes = storages.bytes_of[Use.GRADIENTS]
+            self._held_gradient_bytes = max(self._held_gradient_bytes, held_bytes)
+        for storage in storages_of(args):
+            if (entry := storages.entries.get(storage._cdata)) in self._producers:
+                self._feeding.add(self._producers.pop(entry))
+
+    def _end_forward(self, call: Call, outputs: Any) -> int:
+        leaves = tree_leaves(outputs)
+        self._allocated(leaves)
+        returned = {self.storages.entries.get(s._cdata) for s in storages_of(leaves)}
+        for entry in filter(lambda entry: entry.nbytes, self._made):
+            if entry in returned:
+                call.outputs.append((entry, entry.nbytes))
+                self._producers[entry] = call.stage
+            else:
+                call.saved.append(entry)
+                self.storages.hand_over(entry, call.stage)
+        return self._end()
+
+    def _before_backward(self, call: Call) -> None:
+        if self._is_open:
+            self.trained = True
+            self._end()
+            self._pending.pop(call, None)
+            self._saved_bytes = sum(entry.nbytes for entry in call.saved)
+            self._begin(call, is_backward=True)
+
+    def _after_backward(
+        self, call: Call, gradients: Sequence[Any], of_weight: list[bool]
+    ) -> None:
+        if not self._is_open or self._running is not call:
+            return
+        self._allocated(gradients)
+        weights = (g for g, own in zip(gradients, of_weight) if own)
+        self.storages.assign(weights, Use.GRADIENTS)
+        rise_bytes = self._end()
+        if self._is_dropped(call):
+            replays = (c for c in reversed(self._pending) if c.is_replay)
+            self._pending.pop(
+                next((c for c in replays if c.stage == call.stage), call), None
+            )
+        else:
+            self._found(call, PhaseBytes(0, 0, self._saved_bytes + rise_bytes))
+            if torch._C._autograd._get_current_graph_task_keep_graph():
+                self._pending[call] = None
+        self._begin(None)
+
+    def _found(self, call: Call, nbytes: PhaseBytes) -> None:
+        if call.predicted:
+            self.findings.append((call.stage, call.predicted, nbytes))
+
+    def _begin(self, running: Call | None, is_backward: bool = False) -> None:
+        self._running, self._in_backward = running, is_backward and bool(running)
+        self._waiting = tuple(self._pending)
+        self._high_bytes, self._high_bytes_of = 0, self.storages.bytes_of
+        self._base = self._current_base()
+        self._read_allocator()
+        self._start_bytes, self._base = self.storages.live_bytes, self._current_base()
+        self._observe(self.storages.live_bytes)
+
+    def _end(self) -> int:
+        """Record the interval, and return by how much it rose."""
+        self.storages.refresh()
+        self._read_allocator()
+        for entry in self._made:
+            if entry.owner is Use.WORKING:
+                self.storages.move(entry, Use.EAGER)
+        self._made = []
+        if self._waiting or self._running:
+            interval = self._waiting, self._running, self._in_backward, self._base
+            self._intervals.append(_Interval(*interval))
+        return self._high_bytes - self._start_bytes
+
+    def _current_base(self) -> BaseBytes:
+        bytes_of = self.storages.bytes_of
+        other_bytes = sum(bytes_of[use] for use in (*LASTING, Use.UPDATE))
+        # Another plan may save an output that is free now, and counts on its being held.
+        eager_bytes = bytes_of[Use.EAGER] + sum(
+            nbytes - entry.nbytes
+            for call in (*self._waiting, self._running)
+            if call and call.stage in self._feeding and not call.is_hooked
+            for entry, nbytes in call.outputs
+        )
+        gradient_bytes = bytes_of[Use.GRADIENTS]
+        return BaseBytes(other_bytes - self.lasting_bytes, gradient_bytes, eager_bytes)
+
+    def _observe(self, live_bytes: int) -> None:
+        storages = self.storages
+        if self._waiting and not self._running:
+            self._base = max(self._base, self._current_base(), key=sum)
+        # A record of the allocator's is read late, and was set at the fullest.
+        is_record = live_bytes > storages.live_bytes
+        if live_bytes >= self._high_bytes and not is_record:
+            self._high_bytes_of: Counter[Hashable] = storages.bytes_of.copy()
+        self._high_bytes = max(self._high_bytes, live_bytes)
+        has_graph = self._waiting or self._running
+        for name in ("peak", "graph_peak") if has_graph else ("peak",):
+            if live_bytes > storages.snapshots[name].nbytes:
+                known = self._high_bytes_of if is_record else storages.bytes_of
+                storages.snapshot(name, live_bytes, known)
+
+    def _read_allocator(self) -> None:
+        if (stats := allocator.statistics(self.storages.device)) is None:
+            return
+        # A new record shows kernels' own memory.
+        if stats.highest_bytes > self._highest_bytes > 0:
+            if self._running and self._running.is_warm and self._high_bytes:
+                self._observe(stats.highest_bytes)
+        self._highest_bytes = stats.highest_bytes
+        self.reserved_bytes = max(self.reserved_bytes, stats.reserved_bytes)
+        self.storages.agree_with(stats.allocated_bytes)

@@ -1,0 +1,1 @@
+"""What the solvers in ``knapsack.py`` are built from. It imports nothing of theirs."""

@@ -1,1 +1,0 @@
-"""The strategy that limits saved bytes, with a knapsack solver."""

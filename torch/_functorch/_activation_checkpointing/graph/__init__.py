@@ -1,1 +1,0 @@
-"""Facts about a joint graph, and rewrites that change none of its values."""

@@ -1,0 +1,1 @@
+"""What backward may recompute, and the rewrites that keep gradients right."""

@@ -1,0 +1,1 @@
+"""The searches for a plan: within saved bytes, within a peak, and along a frontier."""

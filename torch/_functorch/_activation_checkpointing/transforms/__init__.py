@@ -1,0 +1,1 @@
+"""Rewrites that let a graph compute the same values in less memory."""

@@ -1,1 +1,0 @@
-"""The workings of limits on memory that reach beyond one graph's partitioner."""
