@@ -43,9 +43,20 @@ def pyfmt(paths: list[Path]) -> _Findings:
 
 def pyrefly(paths: list[Path]) -> _Findings:
     command = ["pyrefly", "check", "--output-format=json"]
-    command += ["--python-interpreter-path", sys.executable, *map(str, paths)]
-    for error in json.loads(_run(*command, ok=(0, 1)))["errors"]:
-        yield {key: error[key] for key in ("path", "line", "name", "description")}
+    command += ["--python-interpreter-path", sys.executable]
+    inside = [
+        path for path in paths if path.resolve().is_relative_to(Path("torch").resolve())
+    ]
+    outside = [path for path in paths if path not in inside]
+    # Relative imports need the root on the path. It would hide from the others that
+    # our knapsack.py is spliced into upstream's.
+    for group, flags in ((inside, ["--search-path=."]), (outside, [])):
+        if group:
+            output = _run(*command, *flags, *map(str, group), ok=(0, 1))
+            for error in json.loads(output)["errors"]:
+                yield {
+                    key: error[key] for key in ("path", "line", "name", "description")
+                }
 
 
 def codespell(paths: list[Path]) -> _Findings:

@@ -66,13 +66,19 @@ def NO_COMPILE_SCOPE(builder: GuardBuilder, guard: Guard) -> None:
     builder.guard_manager.counts_toward_limit = _is_outside  # type: ignore[attr-defined]
 
 
-def COMPILE_SCOPE(builder: GuardBuilder, guard: Guard, code: ScopedCode) -> None:
+def COMPILE_SCOPE(
+    builder: GuardBuilder,
+    guard: Guard,
+    serves: Callable[..., bool],
+    sources: Sequence[Source],
+    counts: Callable[[], bool],
+) -> None:
     builder.add_python_lambda_leaf_guard_to_root(
-        [f"___serves({', '.join(source.name for source in code.sources)})"],
+        [f"___serves({', '.join(source.name for source in sources)})"],
         ["the scope that compiled it has ended, or wants other code"],
-        {**_get_closure_vars(), "___serves": code.serves},
+        {**_get_closure_vars(), "___serves": serves},
     )
-    builder.guard_manager.counts_toward_limit = code.counts  # type: ignore[attr-defined]
+    builder.guard_manager.counts_toward_limit = counts  # type: ignore[attr-defined]
 
 
 def call_compiler(
@@ -88,7 +94,9 @@ def call_compiler(
         install_guard(source.make_guard(NO_COMPILE_SCOPE))
         return activation_budget.call_compiler(compiler, gm, inputs)
     code = active.compile(compiler, gm, inputs)
-    check = functools.partial(COMPILE_SCOPE, code=code._replace(run=None))
+    check = functools.partial(
+        COMPILE_SCOPE, serves=code.serves, sources=code.sources, counts=code.counts
+    )
     install_guard(GlobalStateSource().make_guard(check))
     activation_budget.guard_for_checkpoint()
     return code.run

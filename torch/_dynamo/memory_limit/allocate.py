@@ -149,7 +149,7 @@ class Allocation:
 
     def limits_to_sample(
         self, stage: StageId, lean: Plans
-    ) -> list[tuple[PhaseBytes, ...]]:
+    ) -> list[tuple[PhaseBytes, PhaseBytes]]:
         """
         Where to look along a frontier, while all other stages are at their leanest: pairs
         of limits, with all the headroom to run in and with as little as the lean plan.

@@ -83,14 +83,13 @@ class Frontiers:
         return self.known[key]
 
     def lean(self, key: Key, graph: Graph) -> PlanSpec:
-        if (frontier := self.get(key)).lean is None:
+        if (plan := self.get(key).lean) is None:
             # Stages run in a row, so what each saves adds up.
             calls = graph.layers * (2 if graph.cuts else 1)
             with assuming_sizes(dict(key.sizes)):
-                frontier.lean = replace(
-                    self._search(key).leanest(calls), is_lowest=True
-                )
-        return frontier.lean
+                plan = replace(self._search(key).leanest(calls), is_lowest=True)
+            self.get(key).lean = plan
+        return plan
 
     def within(self, key: Key, limits: PhaseBytes) -> PlanSpec | None:
         frontier = self.get(key)
