@@ -97,7 +97,8 @@ def own_tests(
             # Keeps pytest from looking further up for settings.
             Path(scratch, "pytest.ini").touch()
             env = dict(os.environ, PYTHONPATH=scratch, OMP_NUM_THREADS="1")
-            command = [python, "-m", "pytest", "-q", "-n", "2", *tests]
+            command = [python, "-m", "pytest", "-q", "-n", "2", "--tb=short"]
+            command += ["-p", "no:logging", *tests]
             if subprocess.run(command, cwd=scratch, env=env).returncode != 0:
                 below = " ".join(other[:3] for other in run[:-1]) or "stock"
                 yield f"{name} fails its tests on top of {below}"
