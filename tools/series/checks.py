@@ -99,7 +99,8 @@ def own_tests(
             env = dict(os.environ, PYTHONPATH=scratch, OMP_NUM_THREADS="1")
             command = [python, "-m", "pytest", "-q", "-n", "2", "--tb=short"]
             command += ["-p", "no:logging", *tests]
-            if subprocess.run(command, cwd=scratch, env=env).returncode != 0:
+            # 5 says that the files import, and have no test for this machine's devices.
+            if subprocess.run(command, cwd=scratch, env=env).returncode not in (0, 5):
                 below = " ".join(other[:3] for other in run[:-1]) or "stock"
                 yield f"{name} fails its tests on top of {below}"
 
