@@ -36,6 +36,8 @@ setup(
     # torch is not required, so that pip never replaces the build that is installed.
     extras_require={
         "hf": ["accelerate", "transformers"],
+        "trl": ["peft", "trl"],
+        "lightning": ["pytorch-lightning", "tqdm"],
         "plot": ["matplotlib"],
         "peers": ["ortools", "scipy"],
     },

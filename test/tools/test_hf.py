@@ -9,19 +9,26 @@ from ac_common_limit import MemoryLimitTestCase
 from activation_benchmark.total import total_peak
 
 import torch
-from torch.testing._internal.common_utils import run_tests
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch.nn.parallel import DistributedDataParallel
+from torch.testing._internal.common_utils import (
+    instantiate_parametrized_tests,
+    parametrize,
+    run_tests,
+    slowTest,
+    subtest,
+)
 from torch_knapsack.hf import limit_memory
 
 
 VOCABULARY = 2048
 
 
-def llama():
+def llama(**sizes):
     torch.manual_seed(0)
     config = transformers.LlamaConfig(
-        num_hidden_layers=1,
-        hidden_size=32,
-        intermediate_size=64,
+        **dict(num_hidden_layers=1, hidden_size=32, intermediate_size=64) | sizes,
         num_attention_heads=2,
         vocab_size=VOCABULARY,
         use_cache=False,
@@ -60,6 +67,7 @@ def train(trainer, **options):
     return [row["loss"] for row in history if "loss" in row], max(peaks)
 
 
+@instantiate_parametrized_tests
 class TestTrainer(MemoryLimitTestCase):
     def trainer(self, model, data, kind=transformers.Trainer, **options):
         folder = tempfile.TemporaryDirectory()
@@ -98,31 +106,132 @@ class TestTrainer(MemoryLimitTestCase):
         checkpoint = f"{plain.args.output_dir}/checkpoint-1"
         losses, _ = train(resumed, resume_from_checkpoint=checkpoint)
         self.assertEqual(losses, expected, atol=5e-3, rtol=0)
-        self.assertIn("_loss_alone", str(limit))
+        self.assertIn("PeftModelForCausalLM.forward", str(limit))
 
         resumed.save_model()
         saved = (resumed.args.output_dir, checkpoint)
         self.assertEqual(*(list(peft.load_peft_weights(path)) for path in saved))
 
-    def test_custom_loss_gets_the_logits_and_a_refusal_ends_the_step(self):
-        shapes = []
-
+    @parametrize(
+        "how", ["subclass", "smoothing", subtest("ddp", decorators=[slowTest])]
+    )
+    def test_a_loss_of_the_trainers_own_gets_tiles(self, how):
         class Custom(transformers.Trainer):
-            def compute_loss(self, model, inputs, **_):
-                shapes.append((logits := model(**inputs).logits).shape)
-                return logits.square().mean()
+            def compute_loss(self, model, inputs, return_outputs=False, **_):
+                labels, outputs = inputs.pop("labels"), model(**inputs)
+                losses = F.cross_entropy(
+                    outputs.logits.flatten(0, 1), labels.flatten(), reduction="none"
+                )
+                loss = (losses * (1 - (-losses).exp()).square()).mean()
+                return (loss, outputs) if return_outputs else loss
 
+            def _wrap_model(self, model, *args, **kwargs):
+                return DistributedDataParallel(model) if how == "ddp" else model
+
+        def trainer(**options):
+            options |= dict(
+                max_steps=2, label_smoothing_factor=0.1 * (how == "smoothing")
+            )
+            kind = transformers.Trainer if how == "smoothing" else Custom
+            return self.trainer(llama(), rows(*[128] * 4), kind, **options)
+
+        if how == "ddp":
+            dist.init_process_group(
+                "gloo", store=dist.HashStore(), rank=0, world_size=1
+            )
+            self.addCleanup(dist.destroy_process_group)
+        expected, _ = train(trainer())
+        limited = trainer(torch_compile_backend="aot_eager")
+        limit_memory(limited, 4 * 2**20)
+        losses, peak = train(limited)
+        self.assertEqual(losses, expected, atol=1e-4, rtol=0)
+        self.assertLess(peak, 4 * 2**20)  # The logits alone take that.
+
+    def test_evaluation_of_the_loss_keeps_the_limit(self):
         trainer = self.trainer(
-            llama(), rows(8), Custom, torch_compile_backend="aot_eager"
+            llama(), rows(512, 512), torch_compile_backend="aot_eager"
+        )
+        expected, peaks = trainer.evaluate()["eval_loss"], []
+        limit_memory(trainer, "6MiB")
+        with total_peak(peaks):
+            self.assertEqual(
+                trainer.evaluate()["eval_loss"], expected, atol=1e-4, rtol=0
+            )
+        self.assertLess(peaks[0], 6 * 2**20)
+
+    def test_a_refusal_ends_the_step_and_gives_checkpointing_back(self):
+        model = llama()
+        model.gradient_checkpointing_enable()
+        trainer = self.trainer(
+            model, rows(8), torch_compile_backend="aot_eager", max_steps=1
         )
         limit_memory(trainer, "10KiB")
         with self.assertRaisesRegex(torch.OutOfMemoryError, "lowest total"):
             trainer.train()
-        self.assertEqual(shapes, [(1, 8, VOCABULARY)])
+        self.assertTrue(model.model.layers[0].gradient_checkpointing)
+        self.assertTrue(model._require_grads_hooks)
         limit = limit_memory(trainer, "1GiB")
-        trainer.args.max_steps = 1
         trainer.train()
-        self.assertLess(limit.peak_bytes, 2**30)
+        self.assertEqual(
+            trainer.state.log_history[0]["memory_peak_gib"] * 2**30, limit.peak_bytes
+        )
+
+    @slowTest
+    def test_a_mixture_with_its_routers_loss_is_one_graph(self):
+        def mixture():
+            torch.manual_seed(0)
+            sizes = dict(
+                hidden_size=32,
+                moe_intermediate_size=32,
+                num_attention_heads=2,
+                num_key_value_heads=1,
+            )
+            config = transformers.Qwen3MoeConfig(
+                vocab_size=VOCABULARY,
+                num_hidden_layers=1,
+                num_experts=4,
+                num_experts_per_tok=2,
+                output_router_logits=True,
+                **sizes,
+            )
+            return transformers.Qwen3MoeForCausalLM(config)
+
+        data = rows(*[128] * 4)
+        expected, _ = train(self.trainer(mixture(), data))
+        trainer = self.trainer(mixture(), data, torch_compile_backend="aot_eager")
+        limit_memory(trainer, "5MiB")
+        losses, peak = train(trainer)
+        self.assertEqual(losses, expected, atol=1e-4, rtol=0)
+        self.assertLess(peak, 5 * 2**20)
+
+    @slowTest
+    def test_qlora_dequantizes_less_than_a_layer_at_once(self):
+        def trainer(**options):
+            bits = transformers.BitsAndBytesConfig(load_in_4bit=True)
+            model = transformers.AutoModelForCausalLM.from_pretrained(
+                folder, quantization_config=bits, device_map="cpu"
+            )
+            torch.manual_seed(0)
+            lora = peft.LoraConfig(
+                task_type="CAUSAL_LM", target_modules="all-linear", r=1
+            )
+            return self.trainer(
+                peft.get_peft_model(model, lora), rows(8), learning_rate=0.01, **options
+            )
+
+        model = llama(num_hidden_layers=3, hidden_size=128, intermediate_size=512)
+        layer_bytes = sum(x.nbytes for x in model.model.layers[0].parameters())
+        with tempfile.TemporaryDirectory() as folder:
+            model.save_pretrained(folder)
+            del model
+            expected, _ = train(trainer())
+            limited = trainer(torch_compile_backend="aot_eager")
+        limit_memory(limited, "1GiB")
+        losses, peak = train(limited)
+        self.assertEqual(losses, expected, atol=1e-3, rtol=0)
+        with total_peak(at_rest := []):
+            pass
+        self.assertLess(peak - at_rest[0], layer_bytes)
 
     def test_what_is_no_trainer_is_named(self):
         with self.assertRaisesRegex(TypeError, "Trainer, got LlamaForCausalLM"):

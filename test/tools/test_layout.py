@@ -26,11 +26,11 @@ LAYERS = [
         [f"{AC}.{x}"]
         for x in ["prepare", "tiles", "search", "report", "apply", "distributed"]
     ),
-    [f"{AC}.choose"],
+    [f"{AC}.choose", f"{AC}.inference"],
     ["torch._functorch._aot_autograd"],
     ["torch._inductor"],
     ["torch._dynamo.activation_budget", "torch._dynamo.compile_scope"],
-    ["torch._dynamo.memory_limit"],
+    ["torch._dynamo.memory_limit", "torch._dynamo.whole_graphs"],
     ["torch.utils.memory_limit"],
 ]
 

@@ -1,13 +1,19 @@
 # Owner(s): ["module: functorch"]
 
+import os
 import re
 import tempfile
 import warnings
 
+import accelerate
 import peft
+import pytorch_lightning as pl
 import transformers
+import trl
 from ac_common_limit import MemoryLimitTestCase
 from test_hf import llama, pad, rows
+from test_lightning import Task
+from test_trl import texts, tokenizer
 from tool_fixtures import ROOT
 
 import torch
@@ -32,7 +38,7 @@ EXAMPLES = examples("docs/fitting.md")
 @instantiate_parametrized_tests
 class TestManual(MemoryLimitTestCase):
     def test_readme_starts_with_examples_that_are_run(self):
-        self.assertEqual(examples("README.md")[:2], [EXAMPLES[0], EXAMPLES[2]])
+        self.assertEqual(examples("README.md")[:2], [EXAMPLES[0], EXAMPLES[3]])
 
     @parametrize("number", range(len(EXAMPLES)))
     def test_example_trains_a_compiled_graph_under_its_limit(self, number):
@@ -51,7 +57,18 @@ class TestManual(MemoryLimitTestCase):
             "limit_memory": limit_memory,
             "MemoryLimit": MemoryLimit,
             "peft": peft,
+            "pl": pl,
+            "trl": trl,
         }
+        if "trl." in source:
+            config = trl.SFTConfig(folder.name, max_steps=1, use_cpu=True, bf16=False)
+            names |= dict(config=config, texts=texts(text=8), tokenizer=tokenizer())
+        elif "pl." in source:
+            names |= dict(task=Task(), loader=[torch.arange(8)])
+            self.addCleanup(os.chdir, os.getcwd())
+            os.chdir(folder.name)  # Its logs go there.
+        elif "accelerator" in source:
+            names["accelerator"] = accelerate.Accelerator(cpu=True)
         if "Distributed" in source or "fsdp" in source:
             dist.init_process_group(
                 "gloo", store=dist.HashStore(), rank=0, world_size=1
@@ -61,7 +78,8 @@ class TestManual(MemoryLimitTestCase):
             with warnings.catch_warnings():
                 warnings.filterwarnings("error", "MemoryLimit: nothing")
                 exec(source, names)
-        self.assertRegex(str(names["limit"]), r"after step 1\n(.*\n)+graph +calls")
+        graphs = "" if "no_grad" in source else r"(.*\n)+graph +calls"
+        self.assertRegex(str(names["limit"]), rf"after step [1-3]\n{graphs}")
 
 
 if __name__ == "__main__":

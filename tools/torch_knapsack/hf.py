@@ -1,15 +1,18 @@
-"""Puts a Hugging Face ``Trainer`` under a ``MemoryLimit``."""
+"""Puts a Hugging Face ``Trainer``, or one of TRL's, under a ``MemoryLimit``."""
 
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from accelerate.utils import convert_to_fp32, DynamoBackend
-from transformers import PreTrainedModel, Trainer, TrainerCallback
+from accelerate.utils import DynamoBackend
+from transformers import Trainer, TrainerCallback
 
 import torch
 from torch.utils.memory_limit import MemoryLimit
+from torch_knapsack.hf_loss import CompiledLoss, without_checkpointing
+from torch_knapsack.training import LimitedSteps, replaced
+from torch_knapsack.trl_head import has_fused_head
 
 
 __all__ = ["limit_memory"]
@@ -26,8 +29,9 @@ def limit_memory(
     Run each of the trainer's optimizer steps under a limit, which is returned.
 
     Call it before ``trainer.train()``. The arguments are those of ``MemoryLimit``. The
-    model is compiled for training, with the trainer's ``torch_compile_backend`` if it
-    has one. Evaluation and saving see the model as it was.
+    loss is compiled, with the trainer's ``torch_compile_backend`` if it has one, and the
+    model's gradient checkpointing is off meanwhile. An evaluation that needs only the
+    loss keeps the limit too. Predictions and saving see the model as it was.
     """
     if not isinstance(trainer, Trainer):
         raise TypeError(
@@ -39,102 +43,102 @@ def limit_memory(
             "process sees several GPUs. Start it with torchrun, or set CUDA_VISIBLE_DEVICES."
         )
     memory_limit = MemoryLimit(limit, device or trainer.args.device, strict=strict)
+    steps = LimitedSteps(memory_limit, trainer.is_local_process_zero())
     for callback in trainer.callback_handler.callbacks:
-        if isinstance(callback, _LimitedSteps):
-            callback.limit = memory_limit
-            return memory_limit
-    steps = _LimitedSteps(memory_limit)
-    trainer.add_callback(steps)
-    train = trainer.train
-
-    @functools.wraps(train)
-    def limited_train(*args: Any, **kwargs: Any) -> Any:
-        # Accelerate would compile the whole model, with its logits among the outputs.
-        plugin = trainer.accelerator.state.dynamo_plugin
-        with (
-            _replaced(plugin, "backend", DynamoBackend.NO),
-            _replaced(trainer, "compute_loss", _compiled_compute_loss(trainer)),
-            steps.open_step,  # An exception skips on_step_end.
-        ):
-            return train(*args, **kwargs)
-
-    trainer.train = limited_train  # type: ignore[method-assign]
+        if isinstance(callback, _Limiter):
+            callback.steps = steps
+            break
+    else:
+        trainer.add_callback(_Limiter(trainer, steps))
     return memory_limit
 
 
-class _LimitedSteps(TrainerCallback):
-    def __init__(self, limit: MemoryLimit) -> None:
-        self.limit = limit
-        self.open_step = contextlib.ExitStack()
+class _Limiter(TrainerCallback):
+    def __init__(self, trainer: Trainer, steps: LimitedSteps) -> None:
+        self._trainer, self.steps = trainer, steps
+        self._loss: CompiledLoss | None = None
+        self._run = contextlib.ExitStack()
+        self._drops_outputs = False
+        for name in ("train", "evaluate"):
+            setattr(trainer, name, self._installed()(getattr(trainer, name)))
+
+    @contextlib.contextmanager
+    def _installed(self) -> Iterator[None]:
+        if self._loss is not None:  # train() evaluates.
+            yield
+            return
+        trainer = self._trainer
+        # Accelerate would compile the whole model, with its logits among the outputs.
+        plugin = trainer.accelerator.state.dynamo_plugin
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(replaced(plugin, "backend", DynamoBackend.NO))
+            stack.enter_context(replaced(self, "_loss", CompiledLoss(trainer)))
+            for wrapper in (self._compute_loss, self._prediction_step, self._log):
+                original = getattr(trainer, name := wrapper.__name__[1:])
+                own = functools.wraps(original)(functools.partial(wrapper, original))
+                stack.enter_context(replaced(trainer, name, own))
+            # GRPO scores its completions outside of compute_loss.
+            name = "_get_per_token_logps_and_entropies"
+            if has_fused_head(trainer) and hasattr(trainer, name):
+                own = functools.partial(self._score, getattr(trainer, name))
+                stack.enter_context(replaced(trainer, name, own))
+            # An exception skips on_step_end.
+            with self._run, self.steps:
+                yield
+
+    def _compute_loss(
+        self,
+        original: Callable[..., Any],
+        model: Any,
+        inputs: Any,
+        /,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        loss: Any = self._loss
+        if self._drops_outputs and kwargs.pop("return_outputs", False):
+            return loss(model, inputs, *args, **kwargs), {}
+        if not self.steps.is_open or any(args[:1]) or kwargs.get("return_outputs"):
+            return original(model, inputs, *args, **kwargs)
+        return loss(model, inputs, *args, **kwargs)
+
+    def _score(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self._loss and self.steps.is_open and not torch.is_grad_enabled():
+            return self._loss.in_trls_parts(original, *args, **kwargs)
+        return original(*args, **kwargs)
+
+    def _prediction_step(
+        self,
+        original: Any,
+        model: Any,
+        inputs: Any,
+        prediction_loss_only: bool,
+        **kwargs: Any,
+    ) -> Any:
+        if not prediction_loss_only:
+            return original(model, inputs, prediction_loss_only, **kwargs)
+        # Trainer's asks for the outputs, and drops them. Another's may read them.
+        drops = getattr(original, "__func__", None) is Trainer.prediction_step
+        with self.steps.evaluating(), replaced(self, "_drops_outputs", drops):
+            return original(model, inputs, prediction_loss_only, **kwargs)
+
+    def _log(
+        self, original: Any, logs: dict[str, float], *args: Any, **kwargs: Any
+    ) -> None:
+        if "loss" in logs:
+            logs.update(self.steps.metrics())
+        original(logs, *args, **kwargs)
+
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        self._run.close()
+        self._run.enter_context(without_checkpointing(kwargs["model"]))
 
     def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
-        self.open_step.close()
-        self.open_step.enter_context(self.limit)
+        self.steps.close()
+        self.steps.open()
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-        self.open_step.close()
+        self.steps.close()
 
     # Another callback can end an epoch between the batches of a step.
     on_epoch_end = on_step_end
-
-
-@contextlib.contextmanager
-def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    own = vars(owner).copy()
-    vars(owner)[name] = value
-    try:
-        yield
-    finally:
-        if name in own:
-            vars(owner)[name] = own[name]
-        else:
-            del vars(owner)[name]
-
-
-def _whole_output(forward: Callable[..., Any], inputs: tuple[Any, Any]) -> Any:
-    return forward(*inputs[0], **inputs[1])
-
-
-def _loss_alone(forward: Callable[..., Any], inputs: tuple[Any, Any]) -> Any:
-    output = forward(*inputs[0], **inputs[1])
-    if not isinstance(output, dict):
-        return (output[0],)
-    return {"loss": output["loss"]} if "loss" in output else output
-
-
-def _compiled_compute_loss(trainer: Trainer) -> Callable[..., Any]:
-    compute_loss = trainer.compute_loss
-    needs_outputs = (
-        getattr(compute_loss, "__func__", None) is not Trainer.compute_loss
-        or trainer.compute_loss_func is not None
-        or trainer.label_smoother is not None
-    )
-    compiled = torch.compile(
-        _whole_output if needs_outputs else _loss_alone,
-        backend=trainer.args.torch_compile_backend or "inductor",
-        mode=trainer.args.torch_compile_mode,
-    )
-    for module in trainer.model.modules():  # type: ignore[union-attr]
-        # Looking it up can log a warning, which would break the graph at the logits.
-        if isinstance(module, PreTrainedModel) and module.can_generate():
-            module.loss_function = module.loss_function
-
-    @functools.wraps(compute_loss)
-    def compute_compiled_loss(model: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if not (model.training and torch.is_grad_enabled()):
-            return compute_loss(model, *args, **kwargs)
-        # Wrappers such as DDP stay outside the graph, and so does mixed precision's.
-        inner = trainer.accelerator.unwrap_model(model, keep_torch_compile=False)
-        original = getattr(inner, "_original_forward", None)
-        forward = original or inner.forward
-
-        def compiled_forward(*args: Any, **kwargs: Any) -> Any:
-            if original is None:
-                return compiled(forward, (args, kwargs))
-            with trainer.accelerator.autocast():
-                return convert_to_fp32(compiled(forward, (args, kwargs)))
-
-        with _replaced(inner, "forward", compiled_forward):
-            return compute_loss(model, *args, **kwargs)
-
-    return compute_compiled_loss

@@ -1,5 +1,5 @@
 """
-Lets one object decide, for a while, how graphs that train are compiled.
+Lets one object decide, for a while, how the graphs of a model are compiled.
 
 A graph that is compiled in a scope serves only that scope, for as long as the scope says
 so. One that is compiled outside serves only outside. Both are guards, so a change of
@@ -8,6 +8,7 @@ mind is an ordinary recompile, and nobody's compiled code is discarded.
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from typing import Any, NamedTuple, Protocol, TYPE_CHECKING
 
@@ -38,6 +39,10 @@ class ScopedCode(NamedTuple):
 
 class Scope(Protocol):
     def compile(
+        self, compiler: Compiler, gm: fx.GraphModule, inputs: list[Any]
+    ) -> ScopedCode: ...
+
+    def compile_inference(
         self, compiler: Compiler, gm: fx.GraphModule, inputs: list[Any]
     ) -> ScopedCode: ...
 
@@ -81,22 +86,38 @@ def COMPILE_SCOPE(
     builder.guard_manager.counts_toward_limit = counts  # type: ignore[attr-defined]
 
 
+def allow_data_dependent_sizes(output: Any, allows: bool) -> None:
+    shape_env = output.shape_env
+    if shape_env.settings.allow_dynamic_output_shape_ops != allows:
+        shape_env.settings = dataclasses.replace(
+            shape_env.settings, allow_dynamic_output_shape_ops=allows
+        )
+
+
 def call_compiler(
     output: Any, compiler: Compiler, gm: fx.GraphModule, inputs: list[Any]
 ) -> Callable[..., Any]:
     """``compiler(gm, inputs)``, for the ``OutputGraph`` that is being compiled."""
+    if active is not None:  # The backend traces again what Dynamo has captured.
+        allow_data_dependent_sizes(output, True)
     tensors = [x for x in (*inputs, *gm.parameters()) if torch.is_tensor(x)]
     trains = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
-    if not trains or output.export or any(map(is_fake, tensors)):
+    has_weights = any(isinstance(x, torch.nn.Parameter) for x in tensors)
+    if not (trains or has_weights) or output.export or any(map(is_fake, tensors)):
         return compiler(gm, inputs)
     if active is None:
         source = AttrSource(output.root_tx.import_source(__name__), "active")
         install_guard(source.make_guard(NO_COMPILE_SCOPE))
+        if not trains:
+            return compiler(gm, inputs)
         return activation_budget.call_compiler(compiler, gm, inputs)
-    code = active.compile(compiler, gm, inputs)
+    code = (active.compile if trains else active.compile_inference)(
+        compiler, gm, inputs
+    )
     check = functools.partial(
         COMPILE_SCOPE, serves=code.serves, sources=code.sources, counts=code.counts
     )
     install_guard(GlobalStateSource().make_guard(check))
-    activation_budget.guard_for_checkpoint()
+    if trains:
+        activation_budget.guard_for_checkpoint()
     return code.run

@@ -67,10 +67,10 @@ class MemoryLimit:
 
         >>> # xdoctest: +SKIP("needs a model and data")
         >>> limit = MemoryLimit("70GiB")
-        >>> model = torch.compile(model)
+        >>> loss_of = torch.compile(lambda **batch: model(**batch).loss)
         >>> for batch in loader:
         ...     with limit:
-        ...         model(**batch).loss.backward()
+        ...         loss_of(**batch).backward()
         ...         optimizer.step()
         ...         optimizer.zero_grad()
         >>> print(limit)
@@ -95,6 +95,11 @@ class MemoryLimit:
         """The measured peak under the current plans; ``None`` before the first step."""
         peak = self._controller and self._controller.peak
         return peak.nbytes if peak else None
+
+    @property
+    def recomputed_share(self) -> float | None:
+        """The share of compiled forward FLOPs that the current plans run again."""
+        return self._controller and report.recomputed_share(self._controller.graphs)
 
     @property
     def settled(self) -> bool:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import common
 import models
+import trainers
 from common import arms, by_hand, isolation, measure
 
 import torch
@@ -28,7 +29,7 @@ _LOOPS = (
     "lengths",
     "ddp",
     "fsdp2",
-    "trainer",
+    *trainers.KINDS,
 )
 _BY_LAYER = "per_layer", "fsdp2"
 _DISTRIBUTED = "ddp", "fsdp2"
@@ -140,50 +141,22 @@ def _build_step(case: _Case) -> arms.Step:
     return models.build_step(case.model, "real", layers=case.layers, length=case.length)
 
 
-def _train_with_trainer(case: _Case, folder: str) -> _Figures:
+def _train_with_library(case: _Case, folder: str) -> _Figures:
     import transformers
 
-    from torch_knapsack.hf import limit_memory
-
-    figures, open_step = _Figures(_STEPS), contextlib.ExitStack()
-
-    class Begin(transformers.TrainerCallback):
-        def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
-            open_step.enter_context(figures.step())
-
-    class End(transformers.TrainerCallback):
-        def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-            open_step.close()
-
-    net, tokens = _model_and_tokens(case)
-    compiles = case.backend != "eager"
-    settings = transformers.TrainingArguments(
-        folder,
-        max_steps=_STEPS,
-        per_device_train_batch_size=len(tokens),
-        gradient_checkpointing=case.checkpoint,
-        torch_compile_backend=case.backend if compiles else None,
-        logging_steps=1,
-        save_strategy="no",
-        disable_tqdm=True,
-        use_cpu=True,
+    figures, (net, tokens) = _Figures(_STEPS), _model_and_tokens(case)
+    tokenizer = case.pretrained and transformers.AutoTokenizer.from_pretrained(
+        case.pretrained
     )
-    rows: Any = [{"input_ids": row, "labels": row} for row in tokens]
-    trainer = transformers.Trainer(
-        net, settings, train_dataset=rows, callbacks=[Begin()]
-    )
-    trainer.remove_callback(transformers.PrinterCallback)
-    if case.limit_bytes:
-        limit_memory(trainer, case.limit_bytes)
-    trainer.add_callback(End())
-    trainer.train()
-    figures.losses = [row["loss"] for row in trainer.state.log_history if "loss" in row]
+    options = case.backend, case.checkpoint, case.limit_bytes, folder, figures.step
+    job = trainers.Job(case.loop, net, tokens, tokenizer, _STEPS, *options)
+    figures.losses = trainers.train(job)
     return figures
 
 
 def _run_rank(case: _Case, rank: int, folder: str, _: Callable[[], None]) -> _Figures:
-    if case.loop == "trainer":
-        return _train_with_trainer(case, folder)
+    if case.loop in trainers.KINDS:
+        return _train_with_library(case, folder)
     step = _build_step(case)
     if case.loop not in _DISTRIBUTED:
         return _train(case, step)
@@ -213,14 +186,17 @@ def _run(case: _Case) -> _Figures:
 
 
 def _compare(case: _Case, share: float, of_checkpoint: float | None) -> list[str]:
-    default = _run(case)
+    # TRL checkpoints and recomputes its head, unless a limit has memory to spare.
+    is_trl = case.loop in trainers.TRL
+    default = _run(case._replace(limit_bytes=2**40) if is_trl else case)
     checkpoint = _run(case._replace(backend="eager", checkpoint=True))
     low, high = max(checkpoint.peaks), max(default.peaks)
     limit_bytes = int(
         of_checkpoint * low if of_checkpoint else low + share * (high - low)
     )
     limited = _run(case._replace(limit_bytes=limit_bytes))
-    gaps = (abs(a / b - 1) for a, b in zip(limited.losses, default.losses, strict=True))
+    expected = checkpoint.losses if is_trl else default.losses
+    gaps = (abs(a / b - 1) for a, b in zip(limited.losses, expected, strict=True))
     recomputed = (limited.flops - default.flops) / (checkpoint.flops - default.flops)
     return [
         case.loop,
@@ -235,15 +211,18 @@ def _compare(case: _Case, share: float, of_checkpoint: float | None) -> list[str
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="run.py loop", description=__doc__)
     add = parser.add_argument
-    add("--only", nargs="+", choices=_LOOPS, default=_LOOPS)
+    add("--only", nargs="+", choices=_LOOPS)
     add("--backend", choices=("aot_eager", "inductor"), default="aot_eager")
     add("--model", choices=("llama", "llama_long", "moe"), default="llama")
     add("--layers", type=common.positive_int)
     add("--share", type=common.fraction, default=1 / 3, help="default: a third")
     add("--of-checkpoint", type=common.fraction, help="a share of its total instead")
-    add("--pretrained", help="a Hugging Face id, to train with LoRA in the Trainer")
+    add("--pretrained", help="a Hugging Face id, for a trainer to train with LoRA")
     add("--length", type=common.positive_int, help="tokens in a sequence")
     args = parser.parse_args(argv)
+    loops = args.only or (["trainer"] if args.pretrained else _LOOPS)
+    if args.pretrained and not set(loops) <= set(trainers.KINDS):
+        parser.error(f"--pretrained takes only the loops {', '.join(trainers.KINDS)}")
     common.check_solvers(["peak_aware"])
 
     header = ["loop", "default MiB", "`checkpoint` MiB", "limit MiB"]
@@ -251,7 +230,7 @@ def main(argv: list[str]) -> int:
     header += ["recomputed / `checkpoint`'s", "loss gap"]
     print(common.markdown_table(header, []), flush=True)
     failures = 0
-    for loop in ["trainer"] if args.pretrained else args.only:
+    for loop in loops:
         options = args.model, args.layers, args.backend, args.pretrained, args.length
         try:
             row = _compare(_Case(loop, *options), args.share, args.of_checkpoint)

@@ -107,8 +107,9 @@ def graph_key(compiler: Any, gm: fx.GraphModule) -> str:
 def _name_of(traced: list[CodeType]) -> str:
     """Dynamo lists the frame's code, then what it inlined, in the order of returning."""
     frame, *inlined = (getattr(code, "co_qualname", code.co_name) for code in traced)
-    # Decorators' wrappers are local functions, and say nothing.
-    names = (n for n in (frame, *reversed(inlined)) if "<locals>" not in n)
+    # Decorators' wrappers, lambdas and private helpers say less than the model's name.
+    methods = (name for name in reversed(inlined) if "." in name)
+    names = (n for n in (frame, *methods) if not re.search(r"<|(^|\.)_", n))
     resumed = r"torch_dynamo_resume_in_(\w+)_at_(\d+)"
     return re.sub(resumed, r"\1 from line \2", next(names, frame))
 

@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
 
     from torch import fx
+    from .causes import WholeTensor
     from .graphs import Graph
     from .step import Situation
     from .trace import StageId
@@ -56,6 +57,7 @@ _CHECK_EVERY = {False: 100, True: 1000}
 _MORE_TRAFFIC = 1.02
 # Stored plans are too lean if this run's sizes stay below this share of theirs.
 _OVERSIZED = 0.75
+_FAR_OVER = 1.25
 
 
 class Controller:
@@ -73,6 +75,7 @@ class Controller:
         self.is_settled = self._is_routine = self.has_refused = False
         # That of the tracked steps since the plans or what lasts changed.
         self.peak: Snapshot | None = None
+        self._largest_eager: WholeTensor | None = None
         self.trace = Trace()
         self.notes: dict[str, str] = {}
         self.unsaid: list[str] = []
@@ -131,7 +134,7 @@ class Controller:
         if step.tracker:
             refusal = self._review(step, step.tracker, before, after)
         else:
-            refusal = self._look_after(before, after)
+            refusal = self._look_after(step, before, after)
         is_unsettled = self.state is not State.WATCH and not self._is_routine
         refuses, is_unsettled = self._ranks.any(refusal is not None, is_unsettled)
         self.is_settled = not is_unsettled
@@ -275,7 +278,10 @@ class Controller:
         return sum(len(getattr(x, "state", ())) for x in self._storages.optimizers)
 
     def _look_after(
-        self, before: allocator.Statistics | None, after: allocator.Statistics | None
+        self,
+        step: Step,
+        before: allocator.Statistics | None,
+        after: allocator.Statistics | None,
     ) -> None:
         if self.state is State.WATCH and self.dispatcher.has_outgrown:
             self._enter(State.CHECK)
@@ -285,7 +291,11 @@ class Controller:
                 bytes_of = self.peak.bytes_of.copy()
                 bytes_of[Use.UNSEEN] += after.highest_bytes - self.peak.nbytes
                 self.peak = Snapshot(after.highest_bytes, bytes_of)
-            traffic_bytes = after.traffic_bytes - before.traffic_bytes
+            # That of an evaluation grows with its batches, and says nothing of a step's.
+            is_evaluation = bool(self.graphs and not step.calls)
+            traffic_bytes = (
+                0 if is_evaluation else after.traffic_bytes - before.traffic_bytes
+            )
             most_bytes = max(self.limit_bytes, self._unmet_bytes)
             differs = (
                 traffic_bytes > _MORE_TRAFFIC * self._traffic_bytes
@@ -294,9 +304,9 @@ class Controller:
             )
             # A tracked step may have compiled and tuned, so its figure is only a bound.
             is_first = self.steps == self._last_tracked + 1
-            self._traffic_bytes = max(
-                traffic_bytes, 0 if is_first else self._traffic_bytes
-            )
+            if is_first and not is_evaluation:
+                self._traffic_bytes = 0
+            self._traffic_bytes = max(traffic_bytes, self._traffic_bytes)
             if is_record and after.highest_bytes > most_bytes:
                 self._enter(State.MEASURE)
             elif differs and self.state is State.WATCH:
@@ -341,11 +351,20 @@ class Controller:
             or (self._peak_is_old and tracker.trained)
         ):
             self.peak, self._peak_is_old = tracker.peak, False
+            self._largest_eager = tracker.largest_eager
         refusal, most_bytes = None, max(self.limit_bytes, self._unmet_bytes)
         lowest = _with_optimizer_state(tracker)
         # No plan could lower a peak that no graph has a part in.
+        # Nor would leaner plans for the other graphs lower one that is far over.
+        saved = (n for use, n in lowest.bytes_of.items() if not isinstance(use, Use))
+        is_hopeless = (
+            tracker.peak_is_lean
+            and tracker.peak.nbytes > _FAR_OVER * most_bytes
+            and sum(saved) <= self._margin_bytes
+        )
         if (
             step.is_lean
+            or is_hopeless
             or tracker.graph_peak.nbytes < tracker.peak.nbytes == lowest.nbytes
         ) and lowest.nbytes > most_bytes:
             refusal = report.refusal(self.status(), lowest)
@@ -388,6 +407,8 @@ class Controller:
             self.peak,
             graphs,
             list(self.notes.values()),
+            list(self.dispatcher.outputs.values()),
+            self._largest_eager,
         )
 
     @property

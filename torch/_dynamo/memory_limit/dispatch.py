@@ -15,15 +15,18 @@ from typing import Any, Protocol, TYPE_CHECKING
 
 import torch
 from torch._dynamo import compile_scope
+from torch._dynamo.utils import graph_break_reasons
 from torch._functorch import config
 from torch._functorch._activation_checkpointing import cache
 from torch._functorch._activation_checkpointing.compat import size_hint
 from torch._guards import CompileContext
 from . import allocator
 from .allocate import capacity_bytes, MARGIN, with_fragmentation
+from .causes import largest_output, WholeTensor
 from .compile import Compilation, graph_key, new_graph, Outlook, size_inputs
 from .frontiers import Frontiers
 from .graphs import volume, within
+from .inference import compile_inference
 from .step import GraphCall
 from .tracker import has_saved_tensors_hooks
 
@@ -88,10 +91,13 @@ class Dispatcher:
         self.graphs: dict[str, Graph] = {}
         self.frontiers = Frontiers()
         self.compile_ids: dict[str, Any] = {}
+        # The largest output of each graph, by the line that makes it.
+        self.outputs: dict[str, WholeTensor] = {}
         # Since they were last taken: the calls that no plan covered, and whether sizes grew.
         self.unforeseen: set[Situation] = set()
         self.has_outgrown = False
         self._listener = weakref.proxy(listener)
+        self._old_breaks = len(graph_break_reasons)
         self._stale: set[str] = set()
         self._graphs_of_frame: Counter[Any] = Counter()
         self._just_compiled: tuple[str, Version] | None = None
@@ -222,11 +228,52 @@ class Dispatcher:
         self.graphs[key], self._just_compiled = graph, (key, compiled)
         self.compile_ids.setdefault(key, compile_id)
         self.store(graph)
-        placeholders = gm.graph.find_nodes(op="placeholder")
-        sources = [placeholders[i]._dynamo_source for i in positions]  # type: ignore[attr-defined]
+        self._note_output(gm)
+        sources = _sources(gm, positions)
         return _scoped_code(
             weakref.ref(self), key, compiled.token, run, positions, sources
         )
+
+    def compile_inference(
+        self, compiler: compile_scope.Compiler, gm: fx.GraphModule, inputs: list[Any]
+    ) -> compile_scope.ScopedCode:
+        self._listener.before_compile(gm, inputs)
+        now, positions = self.conditions, tuple(size_inputs(inputs).values())
+        run, code = compile_inference(
+            compiler,
+            gm,
+            inputs,
+            graph_key(compiler, gm),
+            tuple(size_hint(inputs[i]) for i in positions),
+            now.device,
+            now.limit_bytes,
+            self._listener.cudagraphs_are_off,
+        )
+        allocator.release_cache(now.device)
+        self._note_output(gm)
+        reference = weakref.ref(self)
+
+        def is_active() -> bool:
+            return (own := reference()) is not None and own is compile_scope.active
+
+        def run_in_step(*args: Any) -> Any:
+            own: Any = compile_scope.active
+            now, nbytes = own.conditions, code.bytes_at([args[i] for i in positions])
+            if now.step.tracker:
+                return now.step.tracker.run_inference(run, args, nbytes)
+            own.has_outgrown |= now.lasting_bytes + nbytes > now.limit_bytes
+            return run(*args)
+
+        return compile_scope.ScopedCode(
+            run_in_step,
+            lambda *sizes: is_active() and code.serves(*sizes),
+            _sources(gm, positions),
+            lambda: is_active() and not code.is_outgrown,
+        )
+
+    def _note_output(self, gm: fx.GraphModule) -> None:
+        if output := largest_output(gm, graph_break_reasons[self._old_breaks :]):
+            self.outputs[output.description.partition(" ")[2]] = output
 
     def _outlook(self, graph: Graph) -> Outlook:
         now = self.conditions
@@ -277,6 +324,11 @@ class Dispatcher:
         for graph in list(self.graphs.values()):
             if not self.frontiers.can_search(graph):
                 self._stale.add(self.graphs.pop(graph.key).key)
+
+
+def _sources(gm: fx.GraphModule, positions: tuple[int, ...]) -> list[Any]:
+    placeholders = gm.graph.find_nodes(op="placeholder")
+    return [placeholders[i]._dynamo_source for i in positions]  # type: ignore[attr-defined]
 
 
 def _in_current_step(number: int, run: Callable[..., Any]) -> Callable[..., Any]:

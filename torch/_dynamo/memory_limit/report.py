@@ -10,21 +10,24 @@ from .storages import Use
 
 
 if TYPE_CHECKING:
-    from collections.abc import Iterator, Mapping, Sequence
+    from collections.abc import Iterable, Iterator, Mapping, Sequence
 
     import torch
+    from .causes import WholeTensor
     from .graphs import Graph
     from .storages import Snapshot
 
 
 CUDAGRAPHS_OFF = (
-    "MemoryLimit: CUDA graphs are off for the graphs that train under this limit. Their "
+    "MemoryLimit: CUDA graphs are off for the graphs that run under this limit. Their "
     "pool would hold each graph's memory for the whole step."
 )
 
 _MODULES_SHOWN = 6
 # The least share of a peak that is worth advice.
 _NOTABLE = 0.01
+# The least share of a peak for which one tensor is named.
+_LARGE = 0.1
 _ALWAYS_SHOWN = Use.WEIGHTS, Use.OPTIMIZER, Use.GRADIENTS, Use.EAGER
 
 
@@ -38,6 +41,9 @@ class Status(NamedTuple):
     # Each with the id of its first compile.
     graphs: Mapping[Graph, Any]
     notes: Sequence[str]
+    # The largest that each graph hands on, and that eager code made.
+    outputs: Sequence[WholeTensor]
+    largest_eager: WholeTensor | None
 
 
 def _columns(rows: Sequence[Sequence[str]]) -> Iterator[str]:
@@ -68,14 +74,12 @@ def _composition(status: Status, snapshot: Snapshot) -> Iterator[tuple[str, str]
 def _graph_row(entry: tuple[Graph, Any]) -> list[str]:
     graph, compile_id = entry
     plans = graph.current.plans.values()
-    recomputed = sum(plan.recomputed_flops for plan in plans)
-    forward = sum(stage.forward_flops for stage in graph.stages.values())
     return [
         f"{graph.name} [{compile_id}]",
         str(graph.most_calls),
         str(len(plans)),
         format_bytes(sum(n for plan in plans for _, n in plan.saved_by_module)),
-        f"{recomputed / max(forward, 1):.0%}",
+        f"{recomputed_share([graph]):.0%}",
         str(sum(plan.tiled_regions for plan in plans)),
     ]
 
@@ -84,6 +88,47 @@ def _checkpoints_in_vain(graph: Graph) -> bool:
     """Whether the limit has headroom that hand checkpointing keeps a graph from using."""
     plans = graph.current.plans.values()
     return graph.has_checkpoints and all(plan.saved is None for plan in plans)
+
+
+def _what_to_change(status: Status, peak: Snapshot) -> Iterator[str]:
+    """Advice on the large tensors that no plan can shrink."""
+
+    def is_large(tensor: WholeTensor) -> bool:
+        return tensor.nbytes >= _LARGE * peak.nbytes
+
+    def named(tensor: WholeTensor) -> str:
+        return f"{format_bytes(tensor.nbytes)} {tensor.description}"
+
+    if output := max(
+        filter(is_large, status.outputs), default=None, key=lambda x: x[0]
+    ):
+        if output.graph_break:
+            yield (
+                "A graph break makes this tensor exist whole. Remove the break, or move it "
+                f"behind the loss.\n  tensor: {named(output)}\n  break:  {output.graph_break}"
+            )
+        else:
+            yield (
+                "A compiled function returns this tensor, so it must exist whole. Compute "
+                "the loss inside that function, and return the loss alone."
+                f"\n  tensor: {named(output)}"
+            )
+    if status.largest_eager and is_large(status.largest_eager):
+        yield (
+            "Eager code makes this tensor, and is not planned. Compile that code, or see "
+            "TORCH_LOGS=graph_breaks for why Dynamo left it out."
+            f"\n  tensor: {named(status.largest_eager)}"
+        )
+
+
+def recomputed_share(graphs: Iterable[Graph]) -> float:
+    """Of the forward FLOPs of all of a step's calls."""
+    recomputed = forward = 0
+    for graph in graphs:
+        plans, calls = graph.current.plans.values(), max(graph.most_calls, 1)
+        recomputed += calls * sum(plan.recomputed_flops for plan in plans)
+        forward += calls * sum(stage.forward_flops for stage in graph.stages.values())
+    return recomputed / max(forward, 1)
 
 
 def table(status: Status) -> str:
@@ -114,6 +159,9 @@ def table(status: Status) -> str:
             "checkpoint() recomputes more than this limit needs. Without it, or with "
             "gradient_checkpointing off, the step would be faster."
         )
+    # With nothing recomputed there is nothing to gain.
+    if status.peak and (notes or recomputed_share(status.graphs)):
+        notes += _what_to_change(status, status.peak)
     return "\n".join([*lines, *([""] if notes else ()), *notes])
 
 
@@ -122,7 +170,10 @@ def refusal(status: Status, lowest: Snapshot) -> str:
         f"MemoryLimit of {format_bytes(status.limit_bytes)} cannot be met on {status.device}: "
         f"the lowest total is {format_bytes(lowest.nbytes)} ({lowest.nbytes} bytes)."
     )
-    advice = "Raise the limit, use a smaller batch, or pass strict=False to go on."
+    changes = list(_what_to_change(status, lowest))
+    verb = "Or else raise" if changes else "Raise"
+    otherwise = f"{verb} the limit, use a smaller batch, or pass strict=False to go on."
+    advice = "\n".join([*changes, otherwise])
     if lowest.bytes_of[Use.UPDATE] > _NOTABLE * lowest.nbytes:
         advice = (
             "The temporaries of the optimizer's step set this peak, and a smaller batch "

@@ -105,7 +105,7 @@ class Step:
         else:
             predicted = plan.phase_bytes if within(sizes, version.sizes) else None
             is_warm = (version.token, number) in self._warm
-            call = Call(stage.id, volume(sizes), predicted, is_warm)
+            call = Call(stage.id, volume(sizes), predicted, is_warm, plan.is_lowest)
             self.compiled_flops += 0 if call.is_replay else stage.forward_flops
             outputs, node = tracker.run_forward(call, args, forward)
         if node is not None and not (has_saved_tensors_hooks() and in_backward()):

@@ -207,6 +207,11 @@ class LiveStorages:
         self.live_bytes += change
         self._add_unmet(max(allocated_bytes - self.live_bytes, -self._unmet_bytes))
 
+    def reserve(self, nbytes: int) -> None:
+        """Count bytes of eager code's that no storage will show."""
+        self.bytes_of[Use.EAGER] += nbytes
+        self.live_bytes += nbytes
+
     def _add_unmet(self, nbytes: int) -> None:
         self._unmet_bytes += nbytes
         self.bytes_of[Use.OTHER] += nbytes

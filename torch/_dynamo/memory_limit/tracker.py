@@ -29,6 +29,7 @@ from torch.utils._python_dispatch import (
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 from . import allocator
+from .causes import made_here, WholeTensor
 from .storages import LASTING, Snapshot, storages_of, Use
 from .trace import BaseBytes, Point, Trace
 
@@ -61,6 +62,7 @@ class Call:
     predicted: PhaseBytes | None
     # Whether its kernels have run before. A first run may tune them.
     is_warm: bool
+    is_lean: bool = False
     # Whether hooks take what it saves, and whether checkpoint() runs it to restore that.
     is_hooked: bool = dataclasses.field(init=False)
     is_replay: bool = dataclasses.field(init=False)
@@ -144,8 +146,12 @@ class Tracker:
         self.findings: list[tuple[StageId, PhaseBytes, PhaseBytes]] = []
         # The most that the allocator held, in use or not.
         self.reserved_bytes = 0
+        # Whether no plan but a leanest one was running at the peak.
+        self.peak_is_lean = True
+        self.largest_eager: WholeTensor | None = None
 
         self._is_open = self._in_backward = self._in_optimizer = False
+        self._in_inference = False
         self._pending: dict[Call, None] = {}
         self._running: Call | None = None
         self._made: list[Entry] = []
@@ -238,7 +244,38 @@ class Tracker:
             flops = flop_registry[op.overloadpacket](*operands, out_val=result)
             self.eager_flops += flops if isinstance(flops, int) else 0
         self.storages.meet(operands, Use.EAGER)
+        is_eager = not (self._running or self._in_inference or self._in_optimizer)
+        if is_eager and type(result) is torch.Tensor and not in_backward():
+            self._note_eager(result)
         self._allocated([result])
+
+    def _note_eager(self, tensor: torch.Tensor) -> None:
+        most_bytes = self.largest_eager.nbytes if self.largest_eager else 0
+        for storage in storages_of([tensor]):
+            if (
+                storage.nbytes() > most_bytes
+                and storage.device == self.storages.device
+                and storage._cdata not in self.storages.entries
+            ):
+                self.largest_eager = made_here(tensor)
+
+    def run_inference(
+        self, run: Callable[..., Any], args: Sequence[Any], predicted_bytes: int
+    ) -> Any:
+        """Generated code allocates unseen, so it counts as what was predicted."""
+        if self._running:
+            return run(*args)
+        self.storages.meet(args, Use.EAGER)
+        self.storages.reserve(predicted_bytes)
+        self._observe(self.storages.live_bytes)
+        self.storages.reserve(-predicted_bytes)
+        self._in_inference = True
+        try:
+            outputs = run(*args)
+        finally:
+            self._in_inference = False
+        self._allocated(tree_leaves(outputs))
+        return outputs
 
     def _allocated(self, values: Iterable[Any]) -> None:
         # A step that is given a closure runs forward and backward too.
@@ -390,6 +427,8 @@ class Tracker:
             if live_bytes > storages.snapshots[name].nbytes:
                 known = self._high_bytes_of if is_record else storages.bytes_of
                 storages.snapshot(name, live_bytes, known)
+                if name == "peak":
+                    self.peak_is_lean = not self._running or self._running.is_lean
 
     def _read_allocator(self) -> None:
         if (stats := allocator.statistics(self.storages.device)) is None:

@@ -39,6 +39,16 @@ def size_hint(size: int | torch.SymInt) -> int:
         value = size.node.expr.xreplace(assumed)
         if value.is_number:
             return int(value)
+    if unbacked := symbolic_shapes.free_unbacked_symbols(size):
+        # A size that depends on data may be as large as its op allows.
+        ranges = size.node.shape_env.var_to_range
+        bounds = {
+            symbol: ranges[symbol].upper
+            for symbol in unbacked
+            if isinstance(ranges[symbol].upper, sympy.Integer)
+        }
+        if (value := size.node.expr.xreplace({**(assumed or {}), **bounds})).is_number:
+            return int(value)
     return _HINT(size, fallback=4096)
 
 

@@ -186,6 +186,8 @@ class FlopCount(TorchDispatchMode):
         elif func is graphsafe_run_with_rng_state:
             func, *args = args
         packet = getattr(func, "overloadpacket", None)
+        if packet is torch.ops.aten.addmm_:
+            packet = torch.ops.aten.addmm
         name = getattr(packet, "__name__", "")
         if name.startswith("_scaled_dot_product_"):
             # Priced as its matmuls, so fusing attention does not change the count.

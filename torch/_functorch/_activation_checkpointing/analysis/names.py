@@ -11,7 +11,7 @@ from .values import is_tensor, LOOP, storage_bytes
 
 
 if TYPE_CHECKING:
-    from torch import fx
+    from torch import fx, Tensor
 
 
 # Parts of Dynamo's paths that say how it reached the model.
@@ -19,15 +19,18 @@ _NOISE = [
     "L",
     "G",
     "self",
-    "__dict__",
-    "__self__",
     "args",
+    "cell_contents",
     "fn",
     "forward",
     "getattr",
     "_modules",
     "_orig_mod",
 ]
+
+
+def _is_noise(word: str) -> bool:
+    return word in _NOISE or word.startswith("__")
 
 
 def source_line(node: fx.Node) -> str:
@@ -41,7 +44,7 @@ def module_of(node: fx.Node) -> str:
     stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
     paths = [path for path, _ in (stack or {}).values() if "__import_" not in path]
     words = re.findall(r"\w+", paths[-1]) if paths else []
-    named = ("*" if word.isdigit() else word for word in words if word not in _NOISE)
+    named = ("*" if word.isdigit() else word for word in words if not _is_noise(word))
     return ".".join(named).lstrip("*.")
 
 
@@ -66,9 +69,12 @@ def describe_op(node: fx.Node) -> str:
     return ("tiles" if LOOP in node.meta else name) + _place(op)
 
 
+def describe_tensor(tensor: Tensor) -> str:
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    return f"{dtype}{list(map(size_hint, tensor.shape))}"
+
+
 def describe_value(node: fx.Node) -> str:
     if not is_tensor(node):
         return describe_op(node)
-    val = node.meta["val"]
-    dtype = str(val.dtype).removeprefix("torch.")
-    return f"{dtype}{list(map(size_hint, val.shape))}{_place(known_by(node))}"
+    return describe_tensor(node.meta["val"]) + _place(known_by(node))

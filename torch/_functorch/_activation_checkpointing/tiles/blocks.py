@@ -109,11 +109,15 @@ def _bottlenecks(
         if not shallow:
             break
         places = [place for place in places if place not in shallow]
-    spikes = OrderedSet(
-        place
-        for left, place, right in zip(places, places[1:], places[2:])
-        if width[place] > _SPIKE * max(width[left], width[right])
-    )
+    widths = [width[place] for place in places]
+    widths += (program.written_bytes(steps[index]) for index in costly[-1:])
+    spikes = OrderedSet[int]()
+    # A head's gradient may be read by two costly steps, and then crosses two places.
+    for count in (1, 2):
+        for at in range(1, len(widths) - count):
+            beside = max(widths[at - 1], widths[at + count])
+            if min(widths[at : at + count]) > _SPIKE * beside:
+                spikes.update(places[at : at + count])
     places = [place for place in places if place not in spikes]
     # Nothing moves past a write.
     writes = [index for index, step in enumerate(steps) if mutates(step)]

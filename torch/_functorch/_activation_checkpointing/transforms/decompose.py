@@ -28,6 +28,7 @@ from ..safety.replay import make_replayable
 from ..safety.rewrites import add_op
 from .early_gradients import take_gradients_early
 from .hoist_slices import hoist_slices
+from .row_lookups import gather_row_lookups
 from .tied import add_tied_rows
 
 
@@ -247,6 +248,7 @@ def decomposed_copy(
     for node in list(graph.nodes):
         if not node._erased:
             rewriter.rewrite(node)
+    gather_row_lookups(graph, rewriter.symbols)
     hoist_slices(graph, rewriter.symbols)
     if not backend.generates_kernels:
         add_tied_rows(graph)

@@ -44,20 +44,29 @@ aten = torch.ops.aten
 
 # A tensor is narrow if it is this many times smaller than the one that is sliced.
 _NARROW = 4
+_FEW_ROWS = 8
 
 
 def _bounds(node: fx.Node, whole: fx.Node, kept: fx.Node) -> tuple[Any, ...] | None:
-    """The start, the old length and the new, if a slice drops a few rows at an end."""
+    """The start, the old length and the new, if a slice drops a fixed number of rows."""
     dim = get_argument(node, "dim") % whole.meta["val"].dim()
     start, length, size = (
         get_argument(node, "start") or 0,
         *(shape_of(x)[dim] for x in (whole, kept)),
     )
     dropped = as_size(length - size)
+    if isinstance(start, int) and start < 0 and isinstance(length, int):
+        start = max(start + length, 0)
     if get_argument(node, "step") == 1 and isinstance(start, int) and start >= 0:
-        if isinstance(dropped, int) and 0 < dropped <= 8:
+        if isinstance(dropped, int) and dropped > 0 and size != 0:
             return start, length, size
     return None
+
+
+def _is_worth_hoisting(whole: fx.Node, bounds: tuple[Any, ...]) -> bool:
+    """Two halves would each pad their gradient, and the sum of those is wide."""
+    _, length, size = bounds
+    return as_size(length - size) <= _FEW_ROWS or len(whole.users) == 1
 
 
 class _Hoister(PartBuilder):
@@ -216,6 +225,8 @@ def hoist_slices(graph: fx.Graph, symbols: Mapping[sympy.Symbol, fx.Node]) -> No
             if storage_root(whole) in returned or not (
                 bounds := _bounds(node, whole, node)
             ):
+                continue
+            if not _is_worth_hoisting(whole, bounds):
                 continue
             key, dim = (bounds, shape_of(whole)), get_argument(node, "dim")
             axis = Axis(dim % len(key[1]))
