@@ -39,7 +39,7 @@ class _Meter(transformers.TrainerCallback):
         self._step.close()
 
 
-def _examples(tokenizer: Any, args: argparse.Namespace) -> list[dict[str, Any]]:
+def _examples(tokenizer: Any, args: argparse.Namespace) -> Any:
     """The topics of Python's language reference, some of which are short."""
     texts = [topics[name] for name in sorted(topics)][: args.steps * args.batch_size]
     return [tokenizer(text, truncation=True, max_length=args.seq_len) for text in texts]

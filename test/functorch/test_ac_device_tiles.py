@@ -49,6 +49,21 @@ class SelfAttention(nn.Module):
         return self.out(mixed.transpose(1, 2).flatten(2)).float().square().sum()
 
 
+class Experts(nn.Module):
+    """Rows come sorted by their expert, of which one gets none."""
+
+    def __init__(self):
+        super().__init__()
+        self.up = nn.Parameter(torch.randn(4, 1024, 16) / 4)
+        self.down = nn.Parameter(torch.randn(4, 16, 512) / 16)
+        self.scale = nn.Parameter(torch.ones(512))
+
+    def forward(self, x, ends):
+        gate, up = torch._grouped_mm(x, self.up.mT, ends).chunk(2, -1)
+        out = torch._grouped_mm(F.silu(gate) * up * self.scale, self.down.mT, ends)
+        return out.flip(0).float().square().mean()  # Back in the tokens' order.
+
+
 class TestTiles(TestCase):
     def assertSameInLess(self, actual, expected, share=0.5, tolerance=1e-4):
         self.assertTrue(actual.tile_counts)
@@ -91,6 +106,16 @@ class TestTiles(TestCase):
         ).to(device)
         actual, expected = (train(model, inputs, b, backend) for b in (0.0, 1.0))
         self.assertSameInLess(actual, expected)
+
+    @parametrize("dynamic", [False, True])
+    @parametrize("backend", ["aot_eager", subtest("inductor", decorators=[slowTest])])
+    def test_grouped_matmuls(self, device, backend, dynamic):
+        dtype, rows = torch.bfloat16, 2003 if device == "cpu" else 200003
+        ends = torch.tensor([700, 700, 1501, rows], device=device, dtype=torch.int32)
+        model = Experts().to(device, dtype)
+        inputs = torch.randn(rows, 16, device=device, dtype=dtype), ends
+        actual = train(model, inputs, 0.0, backend, dynamic=dynamic)
+        self.assertSameInLess(actual, train(model, inputs), 0.2, tolerance=2e-2)
 
     def test_attention(self, device):
         dtype, tolerance = (

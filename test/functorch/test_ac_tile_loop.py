@@ -61,6 +61,17 @@ class TestTileLoop(TestCase):
         )
         self.assertEqual(total, torch.tensor([4096], dtype=dtype), atol=0, rtol=0)
 
+    def test_offsets_count_from_each_tiles_start(self):
+        seen = []
+
+        def body(args):
+            seen.append(args[1].tolist())
+            return args[:1]
+
+        ends, reads = torch.tensor([0, 3, 3, 9, 10]), (ROWS, Port("offsets", (0,)))
+        run_tiles(body, 10, 4, False, reads, [ROWS], [torch.ones(10, 1), ends])
+        self.assertEqual(seen, [[0, 3, 3, 4, 4], [0, 0, 0, 4, 4], [0, 0, 0, 1, 4]])
+
     def test_operands_are_not_written_to(self):
         x, whole = torch.ones(4, 1), torch.ones(1)
         reads = ROWS, Port("same", (0,))

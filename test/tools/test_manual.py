@@ -64,7 +64,7 @@ class TestManual(MemoryLimitTestCase):
             config = trl.SFTConfig(folder.name, max_steps=1, use_cpu=True, bf16=False)
             names |= dict(config=config, texts=texts(text=8), tokenizer=tokenizer())
         elif "pl." in source:
-            names |= dict(task=Task(), loader=[torch.arange(8)])
+            names |= dict(task=Task(), loader=iter([torch.arange(8)]))
             self.addCleanup(os.chdir, os.getcwd())
             os.chdir(folder.name)  # Its logs go there.
         elif "accelerator" in source:

@@ -125,7 +125,8 @@ class CompiledLoss:
     def _head(self) -> contextlib.AbstractContextManager[None]:
         if not has_fused_head(self._trainer):
             return contextlib.nullcontext()
-        return planned_head(self._compiler, self._trainer.model.training)
+        model: Any = self._trainer.model
+        return planned_head(self._compiler, model.training)
 
     def _run_body(
         self, body: nn.Module, forward: Any, /, *args: Any, **kwargs: Any
@@ -136,8 +137,8 @@ class CompiledLoss:
 def _install_router_hooks(model: nn.Module) -> None:
     """A mixture would do so in its first forward, under a lock that breaks the graph."""
     for module in model.modules():
-        if "router_logits" in (getattr(module, "_can_record_outputs", None) or ()):
-            if module.base_model is module:
+        if isinstance(module, PreTrainedModel) and module.base_model is module:
+            if "router_logits" in (module._can_record_outputs or ()):
                 output_capturing.maybe_install_capturing_hooks(module)
 
 

@@ -37,7 +37,7 @@ class _Log:
         self.calls.append((name, value, args, kwargs))
 
 
-class LimitMemory(*_CALLBACKS):
+class LimitMemory(*_CALLBACKS):  # pyrefly: ignore [invalid-inheritance]
     """
     Compiles ``training_step``, ``validation_step`` and ``test_step``, and runs them under
     a limit. ``backend`` is ``torch.compile``'s, and the other arguments are those of

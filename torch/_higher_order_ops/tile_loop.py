@@ -24,6 +24,7 @@ class Port(NamedTuple):
     """How one tensor enters or leaves the body. A graph holds it as a plain tuple."""
 
     # "tiled" along the axis, the "same" for every tile, or a "sum" or "mean" over it.
+    # An operand may also hold "offsets" along the axis, which each tile gets from its start.
     kind: str
     # The dims from outermost in memory to innermost: the tile's for an operand, and
     # the whole tensor's for a result. Both are dense.
@@ -84,6 +85,18 @@ def _tile(tensor: Tensor, port: Port, length: int, start: int, size: int) -> Ten
     return tile
 
 
+def _operand(
+    operand: Any, port: Port | None, length: int, start: int, size: int
+) -> Any:
+    if port and port.kind == "tiled":
+        return _tile(operand, port, length, start, size)
+    if port and port.kind == "offsets":
+        # The padding belongs to the group of the row that it copies.
+        ends = (operand - start).clamp_(min=0)
+        return ends.masked_fill_(ends >= min(size, length - start), size)
+    return operand
+
+
 def _new_total(part: Tensor, port: Port, length: int, size: int) -> Tensor:
     if port.kind == "tiled":
         return empty_in_order(
@@ -119,9 +132,7 @@ def run_tiles(
     dtypes: list[torch.dtype] = []
     for start in range(0, length, size):
         args = [
-            _tile(operand, port, length, start, size)
-            if port and port.kind == "tiled"
-            else operand
+            _operand(operand, port, length, start, size)
             for operand, port in zip(operands, in_ports)
         ]
         rows = min(size, length - start)

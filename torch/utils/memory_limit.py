@@ -99,7 +99,8 @@ class MemoryLimit:
     @property
     def recomputed_share(self) -> float | None:
         """The share of compiled forward FLOPs that the current plans run again."""
-        return self._controller and report.recomputed_share(self._controller.graphs)
+        controller = self._controller
+        return report.recomputed_share(controller.graphs) if controller else None
 
     @property
     def settled(self) -> bool:

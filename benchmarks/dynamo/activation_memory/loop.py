@@ -185,27 +185,32 @@ def _run(case: _Case) -> _Figures:
     return fullest
 
 
-def _compare(case: _Case, share: float, of_checkpoint: float | None) -> list[str]:
+def _compare(
+    case: _Case, share: float, of_checkpoint: list[float]
+) -> Iterator[list[str]]:
     # TRL checkpoints and recomputes its head, unless a limit has memory to spare.
     is_trl = case.loop in trainers.TRL
     default = _run(case._replace(limit_bytes=2**40) if is_trl else case)
     checkpoint = _run(case._replace(backend="eager", checkpoint=True))
     low, high = max(checkpoint.peaks), max(default.peaks)
-    limit_bytes = int(
-        of_checkpoint * low if of_checkpoint else low + share * (high - low)
-    )
-    limited = _run(case._replace(limit_bytes=limit_bytes))
     expected = checkpoint.losses if is_trl else default.losses
-    gaps = (abs(a / b - 1) for a, b in zip(limited.losses, expected, strict=True))
-    recomputed = (limited.flops - default.flops) / (checkpoint.flops - default.flops)
-    return [
-        case.loop,
-        *(f"{nbytes / 2**20:.1f}" for nbytes in (high, low, limit_bytes)),
-        f"{max(limited.peaks) / limit_bytes:.2f}",
-        f"{limited.peaks[-1] / limit_bytes:.2f}",
-        f"{recomputed:.2f}",
-        f"{max(gaps):.0e}",
-    ]
+    limits = [part * low for part in of_checkpoint] or [low + share * (high - low)]
+    for limit_bytes in map(int, limits):
+        limited = _run(case._replace(limit_bytes=limit_bytes))
+        gaps = (abs(a / b - 1) for a, b in zip(limited.losses, expected, strict=True))
+        added = limited.flops - default.flops
+        yield [
+            case.loop,
+            *(f"{nbytes / 2**20:.1f}" for nbytes in (high, low, limit_bytes)),
+            f"{max(limited.peaks) / limit_bytes:.2f}",
+            f"{limited.peaks[-1] / limit_bytes:.2f}",
+            f"{added / (checkpoint.flops - default.flops):.2f}",
+            f"{max(gaps):.0e}",
+        ]
+
+
+def _print_row(row: list[str]) -> None:
+    print(f"| {' | '.join(row)} |", flush=True)
 
 
 def main(argv: list[str]) -> int:
@@ -216,7 +221,13 @@ def main(argv: list[str]) -> int:
     add("--model", choices=("llama", "llama_long", "moe"), default="llama")
     add("--layers", type=common.positive_int)
     add("--share", type=common.fraction, default=1 / 3, help="default: a third")
-    add("--of-checkpoint", type=common.fraction, help="a share of its total instead")
+    add(
+        "--of-checkpoint",
+        type=common.fraction,
+        nargs="+",
+        default=[],
+        help="shares of its total instead",
+    )
     add("--pretrained", help="a Hugging Face id, for a trainer to train with LoRA")
     add("--length", type=common.positive_int, help="tokens in a sequence")
     args = parser.parse_args(argv)
@@ -233,8 +244,9 @@ def main(argv: list[str]) -> int:
     for loop in loops:
         options = args.model, args.layers, args.backend, args.pretrained, args.length
         try:
-            row = _compare(_Case(loop, *options), args.share, args.of_checkpoint)
+            for row in _compare(_Case(loop, *options), args.share, args.of_checkpoint):
+                _print_row(row)
         except arms.ArmFailed as error:
-            row, failures = [loop, error.detail], failures + 1
-        print(f"| {' | '.join(row)} |", flush=True)
+            _print_row([loop, error.detail])
+            failures += 1
     return int(failures > 0)

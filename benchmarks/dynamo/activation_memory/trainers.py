@@ -153,7 +153,7 @@ def _lightning(job: Job) -> list[float]:
             self.log("loss", loss)
             return loss
 
-        def on_train_batch_end(self, outputs: Any, *args: Any) -> None:
+        def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
             losses.append(outputs["loss"].item())
 
         def configure_optimizers(self) -> Any:

@@ -104,9 +104,12 @@ def graph_key(compiler: Any, gm: fx.GraphModule) -> str:
     return key_of(_VOLATILE.sub("", repr(parts)))
 
 
-def _name_of(traced: list[CodeType]) -> str:
+def _name_of(traced: list[CodeType], graph: fx.Graph) -> str:
     """Dynamo lists the frame's code, then what it inlined, in the order of returning."""
-    frame, *inlined = (getattr(code, "co_qualname", code.co_name) for code in traced)
+    stacks = "".join({node.stack_trace or "" for node in graph.nodes})
+    with_ops = set(re.findall(r'File "(.*)", line \d+, in (\w+)', stacks))
+    own = [code for code in traced[1:] if (code.co_filename, code.co_name) in with_ops]
+    frame, *inlined = (getattr(x, "co_qualname", x.co_name) for x in (traced[0], *own))
     # Decorators' wrappers, lambdas and private helpers say less than the model's name.
     methods = (name for name in reversed(inlined) if "." in name)
     names = (n for n in (frame, *methods) if not re.search(r"<|(^|\.)_", n))
@@ -139,7 +142,7 @@ def new_graph(
     checkpoint = torch.ops.higher_order.tag_activation_checkpoint
     return Graph(
         key,
-        _name_of(TracingContext.get().traced_code),
+        _name_of(TracingContext.get().traced_code, gm.graph),
         tuple(size_inputs(inputs)),
         sizes,
         choose_cuts(gm, limit_bytes),

@@ -258,7 +258,8 @@ class Dispatcher:
 
         def run_in_step(*args: Any) -> Any:
             own: Any = compile_scope.active
-            now, nbytes = own.conditions, code.bytes_at([args[i] for i in positions])
+            now = own.conditions
+            nbytes = code.bytes_at(tuple([args[i] for i in positions]))
             if now.step.tracker:
                 return now.step.tracker.run_inference(run, args, nbytes)
             own.has_outgrown |= now.lasting_bytes + nbytes > now.limit_bytes

@@ -14,7 +14,7 @@ import torch
 import torch.utils._pytree as pytree
 from torch import fx
 from .ops import is_pointwise, op_packet
-from .sizes import shape_of
+from .sizes import dim_order, shape_of
 from .values import get_argument, IN_PLACE, is_tensor
 
 
@@ -34,6 +34,8 @@ class Split(NamedTuple):
     writes: tuple[int | str, ...]
     # Operands in which the reduced results are linear: zeros in any one add nothing.
     linear_in: tuple[fx.Node, ...] = ()
+    # An operand that holds positions along the axis.
+    offsets: fx.Node | None = None
 
 
 # By name, since a release or a build may lack an op.
@@ -210,6 +212,24 @@ def _matmul(node: fx.Node) -> Iterator[Split]:
     yield Split((*_broadcast(bias, shape, column), (right, column)), (column,))
     if not bias:
         yield Split(((left, column), (right, row)), ("sum",), (left, right))
+
+
+@_rule("_grouped_mm")
+def _grouped_matmul(node: fx.Node) -> Iterator[Split]:
+    """Along the rows that the offsets divide among the groups."""
+    left, right, offsets, *bias = *_operands(node), None
+    if offsets is None or any(bias) or _rank(left) != 2:
+        return
+    is_summed = _rank(right) == 2
+    rows = ((left, 1), (right, 0)) if is_summed else ((left, 0),)
+    # The kernel needs aligned strides, and a tile is dense.
+    widths = shape_of(node)[-1], shape_of(left)[0 if is_summed else 1]
+    itemsize = left.meta["val"].itemsize
+    if all(isinstance(n, int) and n * itemsize % 16 == 0 for n in widths) and all(
+        dim_order(x.meta["val"])[0] == dim for x, dim in rows
+    ):
+        writes = ("sum",) if is_summed else (0,)
+        yield Split(rows, writes, (left, right) if is_summed else (), offsets)
 
 
 @_rule("embedding")

@@ -180,7 +180,18 @@ class Blocks:
         allowed = [not count for count in _totals(spans, wide, len(steps))]
         places = _bottlenecks(program, steps, spans, allowed)
 
+        # Experts' results go back into the tokens' order, which no loop follows. Were they
+        # recomputed for that, all that is inside the experts would wait for their backward.
+        splits = (
+            (x, split) for x in filter(is_costly, steps) for split in program.splits(x)
+        )
+        last_experts = {
+            split.offsets: x for x, split in splits if split.offsets
+        }.values()
+
         def is_worth_keeping(value: fx.Node) -> bool:
+            if value in last_experts:
+                return True
             span = spans.get(value, range(0))
             sources = program.sources[program.step_of[value]]
             widest = max((program.nbytes(v) for v in sources if v in spans), default=0)

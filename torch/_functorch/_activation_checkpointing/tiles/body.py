@@ -198,7 +198,11 @@ def trace_loop(
     """None if no loop can take the region's tensors apart."""
     tracer = _Tracer(program, region, size, backend)
     try:
-        reads = tuple(tracer.port(*part) for part in region.operands)
+        offsets = region.read_as(offsets=True)
+        reads = tuple(
+            tracer.port(part.node, "offsets" if part in offsets else part.axis)
+            for part in region.operands
+        )
         writes = tuple(tracer.port(*export) for export in region.exports.items())
     except _BetweenDynamicSizes:
         return None

@@ -66,6 +66,15 @@ class Region:
     def example_length(self) -> int:
         return size_hint(self.extent)
 
+    def read_as(self, offsets: bool) -> OrderedSet[Part]:
+        """What steps read as positions along the axis, or else what they read otherwise."""
+        return OrderedSet(
+            part
+            for split, _, reads, _ in self.placements.values()
+            for arg, (_, part) in reads.items()
+            if (arg is split.offsets) == offsets
+        )
+
 
 def aliases(value: fx.Node) -> Iterable[fx.Node]:
     """``value`` and its views, whose dims show the axes that it has."""
@@ -224,6 +233,8 @@ class RegionFinder:
         for value in filter(is_tensor, self.program.results[step]):
             where = split.writes[0 if value is step else value.args[1]]  # type: ignore[index]
             writes[value] = Axis(where, outer) if isinstance(where, int) else where
+        if split.offsets and any(shape_of(x)[dim] != length for x, dim in split.reads):
+            return None
         for node, axis in (*axes.items(), *writes.items()):
             if isinstance(axis, Axis) and axis.inner(shape_of(node), length) is None:
                 return None
@@ -313,9 +324,13 @@ class RegionFinder:
             for value in self.program.results[step]
             if self._leaves(value, placed)
         }
-        if operands and all(is_tensor(v) and is_dense(v.meta["val"]) for v in exports):
-            return Region(extent, placed, tuple(operands), exports)
-        return None
+        region = Region(extent, placed, tuple(operands), exports)
+        # The loop shifts offsets on their way in, for all of their readers.
+        offsets = region.read_as(offsets=True)
+        if offsets and not offsets <= operands - region.read_as(offsets=False):
+            return None
+        is_whole = all(is_tensor(v) and is_dense(v.meta["val"]) for v in exports)
+        return region if operands and is_whole else None
 
     def _readers_of(self, step: fx.Node) -> Iterator[fx.Node]:
         for value in self.program.results[step]:
