@@ -10,7 +10,7 @@ from torch._functorch._activation_checkpointing.plan import PhaseBytes, PlanSpec
 from torch.testing._internal.common_utils import run_tests, TestCase
 
 
-CPU = DeviceSpec("cpu", 1, 1)
+CPU = DeviceSpec("cpu")
 LAYER, HEAD = StageId("layer", 0), StageId("head", 0)
 # Four calls of a layer, and then a head.
 AT_THE_HEAD = Point(((LAYER, 4),), HEAD, False, "head")
@@ -55,7 +55,7 @@ class TestAllocate(TestCase):
         self.assertEqual(pickle.dumps(args), stored)
 
     def test_a_caching_allocator_is_left_a_share(self):
-        card = DeviceSpec("cuda", 1, 1, caches_blocks=True)
+        card = DeviceSpec("cuda", caches_blocks=True)
         self.assertEqual(self.costs(TRACE, DEMANDS, CPU, 3750), [0, 0])
         self.assertEqual(self.costs(TRACE, DEMANDS, card, 3750), [0, 6])
 

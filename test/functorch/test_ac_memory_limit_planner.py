@@ -30,12 +30,12 @@ class TestPlanner(BudgetTestCase):
             trace_problem(*WORKLOADS["residual"]()), graph, (), 2**23
         )
         flops = forward_flops(problem.node_info)
-        graph.stages[0] = Stage(STAGE, problem.graph_key, flops, 0, None, Padding())
+        graph.stages[0] = Stage(STAGE, problem.graph_key, flops, problem.phase_seconds(), 0, None, Padding())
         default = self.frontiers.get(Key.of(graph, graph.stages[0], ())).default
         graph.versions.append(Version("first", (), {0: default}))
 
     def plan(self, limit_bytes):
-        device = DeviceSpec("cpu", 1, 1)
+        device = DeviceSpec("cpu")
         outcome = Planner(
             [self.graph], self.frontiers, TRACE, device, limit_bytes
         ).plan(True)

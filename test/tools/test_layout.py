@@ -20,7 +20,7 @@ LAYERS = [
         f"{AC}.{x}"
         for x in ["cache", "compat", "peak_limit", "profiler", "settings", "summary"]
     ],
-    [f"{AC}.device", f"{AC}.plan"],
+    [f"{AC}.cards", f"{AC}.device", f"{AC}.plan"],
     *([f"{AC}.{x}"] for x in ["analysis", "safety", "memory", "transforms", "problem"]),
     *(
         [f"{AC}.{x}"]

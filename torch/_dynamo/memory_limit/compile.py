@@ -272,6 +272,7 @@ class Compilation:
             StageId(self._graph.key, number),
             problem.graph_key,
             forward_flops(problem.node_info),
+            problem.phase_seconds(),
             outputs + callers_bytes(buffers).backward_bytes,
             rerun_inputs(problem),
             Padding(_TOLERANCE[problem.backend.generates_kernels]),

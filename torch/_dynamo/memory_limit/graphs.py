@@ -51,6 +51,8 @@ class Stage:
     # Stages with the same ``Problem.graph_key`` share their frontiers.
     graph_key: str
     forward_flops: int
+    # Of forward and of backward, if nothing is recomputed.
+    seconds: tuple[float, float]
     # Its outputs and their gradients, which its plans leave to the caller.
     callers_bytes: int
     rerun: RerunInputs | None
@@ -107,6 +109,12 @@ class Graph:
     @property
     def current(self) -> Version:
         return self.planned or self.versions[0]
+
+    @property
+    def seconds(self) -> float:
+        """Of all of a step's calls, if nothing is recomputed."""
+        once = sum(sum(stage.seconds) for stage in self.stages.values())
+        return max(self.most_calls, 1) * once
 
     @property
     def wants_bound(self) -> bool:

@@ -67,12 +67,8 @@ class Planner:
             if graph.current.sizes == graph.bound
             for number, plan in graph.current.plans.items()
         }
-        step_flops = sum(
-            3 * graph.most_calls * stage.forward_flops
-            for graph in self._graphs.values()
-            for stage in graph.stages.values()
-        )
-        self._least_gain = _WORTH_A_COMPILE * step_flops
+        step_seconds = sum(graph.seconds for graph in self._graphs.values())
+        self._least_gain = _WORTH_A_COMPILE * step_seconds
 
     def current_peak_bytes(self) -> int | None:
         is_complete = len(self._current) == len(self._keys)

@@ -131,6 +131,16 @@ def recomputed_share(graphs: Iterable[Graph]) -> float:
     return recomputed / max(forward, 1)
 
 
+def slowdown(graphs: Iterable[Graph]) -> float:
+    """The share that the plans are predicted to add to the graphs' time."""
+    added = seconds = 0.0
+    for graph in graphs:
+        once = sum(plan.cost for plan in graph.current.plans.values())
+        added += max(graph.most_calls, 1) * once
+        seconds += graph.seconds
+    return added / seconds if seconds else 0
+
+
 def table(status: Status) -> str:
     state = "settled" if status.is_settled else "measuring"
     lines = [f"MemoryLimit on {status.device}, {state} after step {status.steps}"]
@@ -142,6 +152,8 @@ def table(status: Status) -> str:
     if status.peak:
         rows.append(("measured peak", format_bytes(status.peak.nbytes)))
         rows += _composition(status, status.peak)
+    if status.graphs:
+        rows.append(("predicted slowdown", f"{slowdown(status.graphs):.0%}"))
     lines += _columns(rows)
     if status.graphs:
         header = (

@@ -3,15 +3,24 @@
 from dataclasses import dataclass, replace
 
 import torch
+from .cards import Card, card_of, CARDS, SUSTAINED_BYTES, SUSTAINED_FLOPS
 from .compat import cublas_workspace_bytes
 
 
 @dataclass(frozen=True)
 class DeviceSpec:
+    """Its rates are sustained ones, per second. The defaults are a CPU core's magnitudes."""
+
     type: str
-    # What takes time besides arithmetic, as the FLOPs that a matmul does meanwhile.
-    flops_per_byte: int
-    flops_per_kernel: int
+    # Of dense matmuls: in float32, and in each type that has another rate.
+    flops: float = 50e9
+    flops_by_dtype: tuple[tuple[torch.dtype, float], ...] = ()
+    memory_bandwidth: float = 10e9
+    # To host memory. A copy in a CPU's own memory reads and writes.
+    link_bandwidth: float = 5e9
+    launch_seconds: float = 5e-6
+    # Only a GPU has these. A kernel must fill them, and copies run beside them.
+    multiprocessors: int = 0
     # What a matmul allocates and frees again.
     matmul_workspace_bytes: int = 0
     # The libraries behind a CPU's convolutions and random numbers.
@@ -22,27 +31,47 @@ class DeviceSpec:
     # How many threads a GPU holds at once. Reductions spread over that many.
     resident_threads: int = 0
 
+    def flops_in(self, dtype: torch.dtype) -> float:
+        return dict(self.flops_by_dtype).get(dtype, self.flops)
+
+
+def describe_card(card: Card, allows_tf32: bool = False) -> DeviceSpec:
+    teraflops = {
+        torch.float16: card.float16,
+        torch.bfloat16: card.bfloat16,
+        torch.float8_e4m3fn: card.float8,
+        torch.float8_e5m2: card.float8,
+        torch.int8: card.float8,
+    }
+    flops, nbytes = 1e12 * SUSTAINED_FLOPS, 1e9 * SUSTAINED_BYTES
+    return DeviceSpec(
+        "cuda",
+        flops * (card.tensor_float32 if allows_tf32 else card.float32),
+        tuple((dtype, flops * rate) for dtype, rate in teraflops.items()),
+        nbytes * card.memory_bandwidth,
+        nbytes * card.link_bandwidth,
+        multiprocessors=card.multiprocessors,
+        caches_blocks=True,
+    )
+
 
 def describe_device(device: torch.device) -> DeviceSpec:
-    """A device of this machine. Its speeds are orders of magnitude, not measurements."""
-    if device.type != "cpu":
-        # 400 TFLOP/s on 3 TB/s, with launches that mostly overlap.
-        spec = DeviceSpec(device.type, 150, 10**9, caches_blocks=True)
-        if device.type != "cuda" or not torch.cuda.is_available():
-            return spec
-        card = torch.cuda.get_device_properties(device)
-        threads = card.multi_processor_count * card.max_threads_per_multi_processor
+    """A device of this machine. An accelerator that is not CUDA's passes for an A100."""
+    if device.type == "cuda" and torch.cuda.is_available():
+        properties = torch.cuda.get_device_properties(device)
+        allows_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
         return replace(
-            spec,
+            describe_card(card_of(device), allows_tf32),
             matmul_workspace_bytes=cublas_workspace_bytes(),
-            resident_threads=threads,
+            resident_threads=properties.multi_processor_count
+            * properties.max_threads_per_multi_processor,
         )
+    if device.type != "cpu":
+        return replace(describe_card(CARDS["NVIDIA A100-SXM4-80GB"]), type=device.type)
     dtypes = []
     if torch.backends.mkldnn.is_available():
         dtypes += [torch.float32]
         dtypes += [torch.bfloat16] * torch.ops.mkldnn._is_mkldnn_bf16_supported()
         dtypes += [torch.float16] * torch.ops.mkldnn._is_mkldnn_fp16_supported()
-    # 50 GFLOP/s on 10 GB/s, with calls of 5 us.
-    return DeviceSpec(
-        "cpu", 5, 250_000, 0, tuple(dtypes), torch.backends.mkl.is_available()
-    )
+    has_mkl = torch.backends.mkl.is_available()
+    return DeviceSpec("cpu", onednn_dtypes=tuple(dtypes), has_mkl=has_mkl)

@@ -8,6 +8,7 @@ its order and its tiles still set its peak: a loss need not have whole logits.
 from __future__ import annotations
 
 import contextlib
+import functools
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
@@ -56,10 +57,12 @@ def fit_forward(module: fx.GraphModule, goal_bytes: int, negligible_bytes: int) 
     """
     graph, tiling = module.graph, config.activation_memory_tiling
     ops = (node for node in graph.nodes if node.op != "output")
+    backend = backend_of(graph)
+    backend = backend.using(describe=functools.cache(backend.describe))
     problem = Problem(
         graph,
         Phases(graph, graph.find_nodes(op="placeholder"), ops),
-        backend_of(graph),
+        backend,
         default_saved=(),
         estimate_runtime=count_flops,
         is_estimated=is_costly,

@@ -91,7 +91,7 @@ class PlanSpec:
     # Both are None if no search was needed. A proof is that of the knapsack.
     proved_optimal: bool | None = field(default=None, compare=False)
     solve_seconds: float | None = field(default=None, compare=False)
-    # The plans of a frontier have these. A cost is the time added to a call, in FLOPs.
+    # The plans of a frontier have these. A cost is the seconds added to a call.
     phase_bytes: PhaseBytes = field(default=PhaseBytes(0, 0, 0), compare=False)
     cost: float = field(default=0, compare=False)
     recomputed_flops: int = field(default=0, compare=False)

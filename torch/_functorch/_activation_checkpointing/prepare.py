@@ -9,6 +9,7 @@ from typing import Any, TYPE_CHECKING
 
 from torch._functorch import config
 from .analysis.flops import count_flops, is_costly
+from .analysis.timing import device_of
 from .analysis.values import PARAMETER, storage_bytes
 from .memory.backend import backend_of
 from .problem import Problem
@@ -73,7 +74,7 @@ def make_problem(
         node_info,
         _with_quantization(backend, node_info, partitioner),
         tuple(partitioner.min_cut(joint_graph, node_info)),
-        functools.cache(functools.partial(_runtime, partitioner.estimate_runtime)),
+        functools.cache(functools.partial(_runtime, partitioner.estimate_runtime, backend)),
         is_estimated,
     )
 
@@ -96,7 +97,18 @@ def _with_quantization(
     )
 
 
-def _runtime(estimate_runtime: Callable[[fx.Node], float], node: fx.Node) -> float:
+def _runtime(
+    estimate_runtime: Callable[[fx.Node], float], backend: BackendModel, node: fx.Node
+) -> float:
+    """FLOPs say too little of a GPU's time, so its model turns them into seconds."""
+    runtime = _estimate(estimate_runtime, node)
+    is_flops = config.activation_memory_budget_runtime_estimator == "flops"
+    if is_flops and backend.describe(device_of(node)).multiprocessors:
+        return backend.seconds(node, runtime)
+    return runtime
+
+
+def _estimate(estimate_runtime: Callable[[fx.Node], float], node: fx.Node) -> float:
     """The built-in estimators run ops, which can raise. That must not fail a compile."""
     estimator = config.activation_memory_budget_runtime_estimator
     try:

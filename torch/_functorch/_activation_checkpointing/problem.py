@@ -18,7 +18,6 @@ from .analysis.sizes import dynamic_sizes
 from .analysis.values import (
     backward_needs,
     is_tensor,
-    is_view,
     storage_bytes,
     storage_root,
 )
@@ -155,16 +154,31 @@ class Problem:
         )
 
     @functools.cached_property
-    def _flops_per_runtime(self) -> float:
+    def _seconds_per_runtime(self) -> float:
         costly = list(filter(is_costly, self.node_info.required_fw_nodes))
-        runtime = sum(map(self.estimate_runtime, costly))
-        return sum(map(count_flops, costly)) / runtime if runtime else 1.0
+        if runtime := sum(map(self.estimate_runtime, costly)):
+            return sum(map(self.seconds, costly)) / runtime
+        # Only custom ops are estimated, and are taken to be bound by memory.
+        others = list(filter(self.is_estimated, self.node_info.required_fw_nodes))
+        runtime = sum(map(self.estimate_runtime, others))
+        return sum(map(self.seconds, others)) / runtime if runtime else 0
+
+    def seconds(self, op: fx.Node) -> float:
+        """By the model of its device."""
+        return self.backend.seconds(op, count_flops(op))
+
+    def phase_seconds(self) -> tuple[float, float]:
+        """Of forward's own ops, and of backward's."""
+        seconds = [0.0, 0.0]
+        for node in self.joint_graph.nodes:
+            seconds[not self.node_info.is_required_fw(node)] += self.seconds(node)
+        return seconds[0], seconds[1]
 
     def cost(self, op: fx.Node) -> float:
-        """The time that running ``op`` of forward again takes, in FLOPs."""
+        """The seconds that running ``op`` of forward again takes, by the estimator."""
         if self.is_estimated(op):
-            return self.estimate_runtime(op) * self._flops_per_runtime
-        return 0 if op.op != "call_function" or is_view(op) else self.backend.cost(op)
+            return self.estimate_runtime(op) * self._seconds_per_runtime
+        return self.backend.seconds(op)
 
     @functools.cached_property
     def _mutated_inputs(self) -> OrderedSet[fx.Node]:

@@ -1,13 +1,13 @@
 """What a backend allocates besides the values of a graph, and what it fuses away."""
 
 import copy
-import operator
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
 from torch import fx
-from ..analysis.ops import CONVOLUTIONS, op_packet, tensor_bytes, tensors_of
+from ..analysis.ops import CONVOLUTIONS, op_packet
+from ..analysis.timing import cheap_op_seconds, costly_op_seconds, device_of
 from ..analysis.values import get_argument, LOOP
 from ..compat import size_hint
 from ..device import describe_device
@@ -77,15 +77,12 @@ class BackendModel:
             )
         return self.probe(node, self, by_rule) if self.probe else by_rule
 
-    def cost(self, node: fx.Node) -> float:
-        """The time of an op that is bound by memory, in FLOPs. Fusion hides most."""
-        if node.target is operator.getitem:
-            return 0
-        moved = sum(
-            2 * tensor_bytes(result) * self.describe(result.device).flops_per_byte
-            for result in tensors_of(node)
-        )
-        return moved / 4 if self.generates_kernels else moved
+    def seconds(self, node: fx.Node, flops: float = 0) -> float:
+        """The time of an op. Without ``flops`` it is one that is bound by memory."""
+        device = self.describe(device_of(node))
+        if flops:
+            return costly_op_seconds(node, flops, device)
+        return cheap_op_seconds(node, device, self.generates_kernels)
 
     def copies_input(self, node: fx.Node) -> bool:
         """Whether ``node`` is an input that a convolution needs in another layout."""

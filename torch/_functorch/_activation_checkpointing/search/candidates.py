@@ -119,7 +119,7 @@ class Candidates:
         return best and self._relaxed(best, goal)
 
     def cost(self, candidate: Candidate) -> float:
-        """The time that its present plan adds to a call, in FLOPs."""
+        """The seconds that its present plan adds to a call."""
         info, tiled = candidate.problem.node_info, candidate.tiled
         computed = backward_needs(info, candidate.kept()).computed
         ops = (op for node in computed for op in forward_ops(node, info))

@@ -110,7 +110,7 @@ class TilingLevels:
             costs[block] = option.overhead + sum(map(self.tiler.cost, forward))
         return sum(costs[block.representative] for block in self.tiler.blocks.all)
 
-    def overhead(self, tiling: Tiling) -> int:
+    def overhead(self, tiling: Tiling) -> float:
         blocks = self.tiler.blocks.all
         return sum(tiling.options[block.representative].overhead for block in blocks)
 

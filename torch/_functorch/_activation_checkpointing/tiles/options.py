@@ -10,13 +10,13 @@ from __future__ import annotations
 import itertools
 from typing import NamedTuple, TYPE_CHECKING
 
-import torch
 from torch import fx
 from torch._higher_order_ops.tile_loop import accumulator_dtype
 from torch.utils._ordered_set import OrderedSet
 from ..analysis.axes import Axis
-from ..analysis.ops import tensors_of
+from ..analysis.flops import count_flops
 from ..analysis.sizes import shape_of
+from ..analysis.timing import device_of, tail_seconds
 from ..analysis.values import IN_PLACE
 from ..memory.timeline import Lifetime, live_bytes
 from .fallback import dispensable
@@ -46,8 +46,8 @@ class Option(NamedTuple):
     items: Items
     count: int
     peak_bytes: int = 0
-    # The time that tiles add, in FLOPs.
-    overhead: int = 0
+    # The time that tiles add, in seconds.
+    overhead: float = 0
 
 
 def tile_size(region: Region, count: int) -> int:
@@ -58,10 +58,6 @@ def tile_size(region: Region, count: int) -> int:
         if length % near == 0:
             return near
     return size if size < 32 else size // 8 * 8
-
-
-def device_of(node: fx.Node) -> torch.device:
-    return next((result.device for result in tensors_of(node)), torch.device("cpu"))
 
 
 def accumulator_bytes(value: fx.Node, nbytes: int) -> int:
@@ -92,6 +88,7 @@ class OptionFinder:
     ) -> None:
         self.program, self.ops, self.backend, self.block = program, ops, backend, block
         self.least_gain_bytes = least_gain_bytes
+        self._tails: dict[fx.Node, float] = {}
 
     def untiled(self) -> Option:
         items = tuple(self.block.steps)
@@ -218,12 +215,12 @@ class OptionFinder:
             op.inlined_in_forward if self.block.in_forward else op.inlined_in_backward
         )
 
-    def _overhead(self, items: Items, count: int) -> int:
+    def _overhead(self, items: Items, count: int) -> float:
         """
-        Each tile calls every kernel, reads the weights and adds to the sums, which is
-        what makes small matmuls slow. Tiled operands and results are copied once.
+        Each tile launches every kernel and waits for its tail, reads the weights and adds
+        to the sums. Tiled operands and results are copied once.
         """
-        total, nbytes = 0, self.program.nbytes
+        total, nbytes = 0.0, self.program.nbytes
         for region in (item for item in items if isinstance(item, Region)):
             device = self.backend.describe(device_of(region.operands[0].node))
             tiles = -(-region.example_length // tile_size(region, count))
@@ -238,8 +235,18 @@ class OptionFinder:
                 nbytes(value) * (2 if isinstance(axis, Axis) else 4 * tiles)
                 for value, axis in region.exports.items()
             )
-            total += (
-                tiles * kernels * device.flops_per_kernel
-                + moved * device.flops_per_byte
+            total += tiles * kernels * device.launch_seconds
+            total += moved / device.memory_bandwidth
+            total += (tiles - 1) * sum(
+                self._tail_seconds(step)
+                for step, placement in region.placements.items()
+                if any(isinstance(axis, Axis) for axis in placement.writes.values())
             )
         return total
+
+    def _tail_seconds(self, step: fx.Node) -> float:
+        if step not in self._tails:
+            device = self.backend.describe(device_of(step))
+            flops = count_flops(step) if device.multiprocessors else 0
+            self._tails[step] = flops and tail_seconds(step, flops, device)
+        return self._tails[step]
