@@ -40,6 +40,15 @@ def _parser() -> argparse.ArgumentParser:
         help="the part of that which CUDA itself takes (default: %(default)s)",
     )
     parser.add_argument(
+        "--host",
+        type=_size,
+        default=0,
+        help="the memory that the machine claims to have (default: what it has)",
+    )
+    parser.add_argument(
+        "--name", default="", help="the name that devices report (default: an H100's)"
+    )
+    parser.add_argument(
         "--devices",
         type=int,
         choices=range(1, _MAX_DEVICES + 1),
@@ -78,6 +87,8 @@ def _environment(args: argparse.Namespace, folder: Path) -> dict[str, str]:
         "PYTHONPATH": _prepended("PYTHONPATH", _PACKAGE / "startup", _PACKAGE.parent),
         "MOCK_GPU_MEMORY_BYTES": str(args.memory),
         "MOCK_GPU_CONTEXT_BYTES": str(args.context),
+        "MOCK_GPU_HOST_BYTES": str(args.host),
+        "MOCK_GPU_NAME": args.name,
         "MOCK_GPU_DEVICES": str(args.devices),
         "MOCK_GPU_SKIP_TRITON": str(int(args.skip_triton)),
         "PYTORCH_TEST_WITH_MOCK_GPU": "1",

@@ -11,6 +11,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <cuda.h>
 #include <cuda_runtime_api.h>
@@ -165,6 +166,10 @@ static const struct cudaDeviceProp H100 = {
 
 cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp* properties, int device) {
   *properties = H100;
+  const char* name = getenv("MOCK_GPU_NAME");
+  if (name && *name) {
+    strncpy(properties->name, name, sizeof properties->name - 1);
+  }
   properties->totalGlobalMem = setting("MOCK_GPU_MEMORY_BYTES");
   return cudaSuccess;
 }
@@ -379,20 +384,63 @@ CUresult cuMemGetAllocationGranularity(
   return CUDA_SUCCESS;
 }
 
+// Pinned memory takes RAM only where the process itself writes to it.
+static size_t pinned_bytes;
+// Python reads this.
+atomic_long mock_gpu_most_pinned_bytes;
+
+long sysconf(int name) {
+  long (*real)(int) = (long (*)(int))dlsym(RTLD_NEXT, "sysconf");
+  size_t host_bytes = name == _SC_PHYS_PAGES ? setting("MOCK_GPU_HOST_BYTES") : 0;
+  return host_bytes ? (long)host_bytes / real(_SC_PAGESIZE) : real(name);
+}
+
 cudaError_t cudaHostAlloc(void** pointer, size_t bytes, unsigned flags) {
-  if (posix_memalign(pointer, 4096, bytes)) {
+  bytes = bytes ? bytes : 1;
+  int kind = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+  *pointer = mmap(NULL, bytes, PROT_READ | PROT_WRITE, kind, -1, 0);
+  if (*pointer == MAP_FAILED) {
     return fail(cudaErrorMemoryAllocation);
   }
   pthread_mutex_lock(&memory_lock);
-  insert(&pinned_blocks, (Block){*pointer, bytes ? bytes : 1, 0, HOST, NULL});
+  insert(&pinned_blocks, (Block){*pointer, bytes, 0, HOST, NULL});
+  if ((long)(pinned_bytes += bytes) > mock_gpu_most_pinned_bytes) {
+    mock_gpu_most_pinned_bytes = pinned_bytes;
+  }
   pthread_mutex_unlock(&memory_lock);
   return cudaSuccess;
 }
 
+// 0 if `pointer` is in no pinned block.
+static size_t pinned_block_bytes(const void* pointer) {
+  pthread_mutex_lock(&memory_lock);
+  const Block* block = *find(&pinned_blocks, pointer);
+  size_t bytes = block ? block->bytes : 0;
+  pthread_mutex_unlock(&memory_lock);
+  return bytes;
+}
+
 cudaError_t cudaFreeHost(void* pointer) {
+  size_t bytes = pinned_block_bytes(pointer);
   release(&pinned_blocks, pointer);
-  free(pointer);
+  pthread_mutex_lock(&memory_lock);
+  pinned_bytes -= bytes;
+  pthread_mutex_unlock(&memory_lock);
+  munmap(pointer, bytes);
   return cudaSuccess;
+}
+
+// Whole pages that are pinned are dropped, and then read as zero too.
+static void write_zeros(char* start, size_t bytes) {
+  size_t page = getpagesize(), head = -(uintptr_t)start % page;
+  if (bytes < head + page || !pinned_block_bytes(start)) {
+    memset(start, 0, bytes);
+    return;
+  }
+  size_t tail = (bytes - head) % page;
+  memset(start, 0, head);
+  madvise(start + head, bytes - head - tail, MADV_DONTNEED);
+  memset(start + bytes - tail, 0, tail);
 }
 
 cudaError_t cudaPointerGetAttributes(
@@ -449,7 +497,7 @@ cudaError_t cudaMemcpy(
     return cudaSuccess;
   }
   if (is_on_device(source)) {
-    memset(target, 0, bytes);
+    write_zeros(target, bytes);
   } else {
     memmove(target, source, bytes);
   }

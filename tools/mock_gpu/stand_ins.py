@@ -10,6 +10,8 @@ import sys
 import warnings
 from typing import Any, TYPE_CHECKING
 
+from mock_gpu import count_launch
+
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -39,6 +41,7 @@ def _allocate_results(op: Any, *args: Any, **kwargs: Any) -> Any:
     def empty_like(x: torch.Tensor) -> torch.Tensor:
         return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
 
+    count_launch()
     with _disable_current_modes():
         with FakeTensorMode():
             args, kwargs = tree_map_only(torch.Tensor, empty_like, (args, kwargs))
@@ -57,7 +60,7 @@ def _replace_cudnn(torch: Any) -> None:
 
 class _SkippedKernel:
     def run(self, *args: Any, **kwargs: Any) -> None:
-        pass
+        count_launch()
 
 
 def _skip_triton(async_compile: Any) -> None:

@@ -24,6 +24,7 @@ def limit_memory(
     device: torch.device | str | None = None,
     *,
     strict: bool = True,
+    host: int | float | str | None = None,
 ) -> MemoryLimit:
     """
     Run each of the trainer's optimizer steps under a limit, which is returned.
@@ -42,7 +43,7 @@ def limit_memory(
             "limit_memory does not work with DataParallel, which Trainer uses when one "
             "process sees several GPUs. Start it with torchrun, or set CUDA_VISIBLE_DEVICES."
         )
-    memory_limit = MemoryLimit(limit, device or trainer.args.device, strict=strict)
+    memory_limit = MemoryLimit(limit, device or trainer.args.device, strict=strict, host=host)
     steps = LimitedSteps(memory_limit, trainer.is_local_process_zero())
     for callback in trainer.callback_handler.callbacks:
         if isinstance(callback, _Limiter):

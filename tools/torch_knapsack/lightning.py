@@ -50,9 +50,10 @@ class LimitMemory(*_CALLBACKS):  # pyrefly: ignore [invalid-inheritance]
         device: torch.device | str | None = None,
         *,
         strict: bool = True,
+        host: int | float | str | None = None,
         backend: str = "inductor",
     ) -> None:
-        self.limit = MemoryLimit(limit, device, strict=strict)
+        self.limit = MemoryLimit(limit, device, strict=strict, host=host)
         self._backend = backend
         self._installed = contextlib.ExitStack()
 

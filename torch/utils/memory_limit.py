@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import re
 import warnings
 from typing import Any
@@ -13,6 +14,7 @@ from torch._dynamo import compile_scope
 from torch._dynamo.memory_limit import allocator, report
 from torch._dynamo.memory_limit.controller import Controller
 from torch._functorch._activation_checkpointing.peak_limit import parse_bytes
+from torch._functorch._activation_checkpointing.summary import format_bytes
 
 
 __all__ = ["MemoryLimit"]
@@ -21,26 +23,41 @@ __all__ = ["MemoryLimit"]
 _MOST_WITHOUT_UNIT = 1024
 
 
-def _read_limit(limit: int | float | str) -> tuple[int, float]:
-    """A number of bytes, or else a share of the device."""
+def _read_limit(
+    limit: int | float | str, label: str = "MemoryLimit", whole: str = "the device"
+) -> tuple[int, float]:
+    """A number of bytes, or else a share of the whole."""
     if match := re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*(%?)\s*", str(limit)):
         number = float(match[1])
         if match[2]:
             if 0 < number <= 100:
                 return 0, number / 100
-            raise ValueError(f"MemoryLimit: {limit!r} is not above 0% and up to 100%")
+            raise ValueError(f"{label}: {limit!r} is not above 0% and up to 100%")
         if 0 < number <= _MOST_WITHOUT_UNIT:
             share = f"{100 * number:g}%" if number <= 1 else "90%"
             raise ValueError(
-                f"MemoryLimit: {limit!r} has no unit, and would be bytes. Write "
-                f'"{number:g}GiB" for a size, or "{share}" for a share of the device.'
+                f"{label}: {limit!r} has no unit, and would be bytes. Write "
+                f'"{number:g}GiB" for a size, or "{share}" for a share of {whole}.'
             )
     try:
         return parse_bytes(limit), 0
     except ValueError as error:
         raise ValueError(
-            f"MemoryLimit: {error}. A share of the device is written as '90%'."
+            f"{label}: {error}. A share of {whole} is written as '90%'."
         ) from None
+
+
+def _read_host(host: int | float | str) -> int:
+    nbytes, share = _read_limit(host, "MemoryLimit's host", "the machine's memory")
+    total_bytes = allocator.total_bytes(torch.device("cpu"))
+    ranks = int(os.getenv("LOCAL_WORLD_SIZE", "1"))
+    if ranks * nbytes > total_bytes:
+        each = f" for each of {ranks} ranks" if ranks > 1 else ""
+        raise ValueError(
+            f"MemoryLimit's host: {format_bytes(nbytes)}{each} is more than this machine "
+            f"has, which is {format_bytes(total_bytes)}."
+        )
+    return nbytes or int(share * total_bytes / ranks)
 
 
 class MemoryLimit:
@@ -62,6 +79,9 @@ class MemoryLimit:
             accelerator that the first compiled graph runs on, or else the CPU.
         strict (bool, optional): if ``False``, a limit that cannot be met gives a
             warning in place of :class:`torch.OutOfMemoryError`. Default: ``True``.
+        host (int or str, optional): the pinned host memory in which this process may keep
+            saved tensors until backward: bytes, a size, or a share of the machine's
+            memory, which its ranks divide. Default: nothing is offloaded.
 
     Example::
 
@@ -82,8 +102,10 @@ class MemoryLimit:
         device: torch.device | str | int | None = None,
         *,
         strict: bool = True,
+        host: int | float | str | None = None,
     ) -> None:
-        self._limit, self._strict = limit, strict
+        self._limit, self._strict, self._host = limit, strict, host
+        self._host_bytes = 0 if host is None else _read_host(host)
         self._nbytes, self._share = _read_limit(limit)
         # An empty tensor gives "cuda" its index.
         self._device = None if device is None else torch.empty(0, device=device).device
@@ -116,7 +138,7 @@ class MemoryLimit:
             raise RuntimeError("MemoryLimit: a step under a limit is already running")
         # A batch size finder tries again, and the refused sizes must not be planned for.
         if self._controller is None or self._controller.has_refused:
-            self._controller = Controller(self._device, self._bytes_on, self._strict)
+            self._controller = Controller(self._device, self._bytes_on, self._strict, self._host_bytes)
         self._step = self._controller.step()
         self._step.__enter__()
         return self
@@ -131,7 +153,8 @@ class MemoryLimit:
                 warnings.warn(self._controller.unsaid.pop(0), stacklevel=3)
 
     def __repr__(self) -> str:
-        return f"MemoryLimit({self._limit!r})"
+        host = "" if self._host is None else f", host={self._host!r}"
+        return f"MemoryLimit({self._limit!r}{host})"
 
     def __str__(self) -> str:
         if self._controller is None:

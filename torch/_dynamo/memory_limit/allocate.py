@@ -4,13 +4,15 @@ Divides a step's memory among its graphs: one plan for each stage, at the lowest
 At any one point of the step that is a multiple-choice knapsack. A stage's options are the
 plans of its frontier, weigh what all of its calls hold there, and cost what all of its
 calls recompute. The point that is furthest over is solved first, and later ones may only
-lower what it holds. Each stage is then offered the headroom that is left.
+lower what it holds. Each stage is then offered the headroom that is left. What a stage's
+allowance lets a plan keep on the host lowers that plan's weight, and adds to its cost.
 
 Nothing here sees a graph or a device, or changes an argument.
 """
 
 from __future__ import annotations
 
+import bisect
 from dataclasses import replace
 from typing import NamedTuple, TYPE_CHECKING
 
@@ -18,6 +20,7 @@ from torch._functorch._activation_checkpointing._knapsack.multiple_choice import
     solve_multiple_choice,
 )
 from torch._functorch._activation_checkpointing.plan import PhaseBytes
+from .offload_plan import Offload, Sender
 
 
 if TYPE_CHECKING:
@@ -25,7 +28,7 @@ if TYPE_CHECKING:
 
     from torch._functorch._activation_checkpointing.device import DeviceSpec
     from torch._functorch._activation_checkpointing.plan import PlanSpec
-    from .trace import Constraint, StageId, Trace
+    from .trace import Constraint, Point, StageId, Trace
 
     Plans = Mapping[StageId, PlanSpec]
 
@@ -73,6 +76,8 @@ class Demand(NamedTuple):
     volume: int
     padding: Padding
     frontier: tuple[PlanSpec, ...]
+    sender: Sender = Sender()
+    allowance: Offload = Offload()
 
 
 def with_fragmentation(
@@ -99,8 +104,12 @@ def capacity_bytes(trace: Trace, device: DeviceSpec, limit_bytes: int) -> int:
     return int((1 - MARGIN) * limit_bytes) - fragmentation - trace.shortfall_bytes
 
 
+def _away(point: Point, stage: StageId, offload: Offload) -> int:
+    return min(point.older_calls(stage), offload.calls) * offload.call_bytes
+
+
 class Allocation:
-    """``demands`` has every stage that ``trace`` has."""
+    """``demands`` has every stage that ``trace`` has, in the order that they first run."""
 
     def __init__(
         self,
@@ -109,7 +118,7 @@ class Allocation:
         device: DeviceSpec,
         limit_bytes: int,
     ) -> None:
-        self._demands = demands
+        self._demands, self._device = demands, device
         volumes = {stage.graph: demand.volume for stage, demand in demands.items()}
         self._constraints = trace.constraints(volumes)
         self.capacity_bytes = capacity_bytes(trace, device, limit_bytes)
@@ -120,6 +129,44 @@ class Allocation:
     def cost(self, plans: Plans) -> float:
         return sum(self._cost(stage, plan) for stage, plan in plans.items())
 
+    def offload(self, stage: StageId, plan: PlanSpec) -> Offload:
+        demand = self._demands[stage]
+        return demand.sender.offload(plan.saved_sizes, demand.allowance, self._device)
+
+    def fits(self, plans: Plans, start: Plans) -> bool:
+        pairs = zip(self._totals(plans), self._capacities(start))
+        return all(total <= capacity for total, capacity in pairs)
+
+    def least_offloads(self, plans: Plans) -> dict[StageId, Offload]:
+        """Those of as few calls as ``plans`` need. The newest are the first to stay."""
+        offloads = {stage: self.offload(stage, plan) for stage, plan in plans.items()}
+        totals = self._totals(plans)
+        most_bytes = max([self.capacity_bytes, *totals])
+        points = [constraint.point for constraint in self._constraints]
+        for stage in reversed(self._demands):
+            if not (offload := offloads[stage]).total_bytes:
+                continue
+
+            def of(calls: int) -> Offload:
+                return offload._replace(
+                    total_bytes=calls * offload.call_bytes,
+                    seconds=calls * offload.seconds / offload.calls,
+                )
+
+            def totals_with(calls: int) -> list[int]:
+                return [
+                    total + _away(p, stage, offload) - _away(p, stage, of(calls))
+                    for p, total in zip(points, totals)
+                ]
+
+            calls = bisect.bisect_left(
+                range(offload.calls),
+                True,
+                key=lambda n: max(totals_with(n)) <= most_bytes,
+            )
+            totals, offloads[stage] = totals_with(calls), of(calls)
+        return {stage: x for stage, x in offloads.items() if x.total_bytes}
+
     def solve(self, start: Plans) -> dict[StageId, PlanSpec]:
         """
         The cheapest plans found. Those of ``start`` are taken to be as low as need be:
@@ -129,7 +176,7 @@ class Allocation:
         options = {}
         for stage, demand in self._demands.items():
             options[stage] = [start[stage], *demand.frontier]
-            plans[stage] = min(options[stage], key=lambda plan: plan.cost)
+            plans[stage] = min(options[stage], key=lambda p: self._cost(stage, p))
         for _ in range(sum(map(len, options.values()))):
             overs = [t - c for t, c in zip(self._totals(plans), capacities)]
             if (over_bytes := max(overs)) <= 0:
@@ -140,8 +187,8 @@ class Allocation:
             plans = dict(start)
         for stage in sorted(plans, key=lambda s: -self._cost(s, plans[s])):
             for other in sorted(self._demands[stage].frontier, key=lambda p: p.cost):
-                if other.cost >= plans[stage].cost:
-                    break
+                if self._cost(stage, other) >= self._cost(stage, plans[stage]):
+                    continue
                 totals = self._totals({**plans, stage: other})
                 if all(total <= most for total, most in zip(totals, capacities)):
                     plans[stage] = other
@@ -172,21 +219,28 @@ class Allocation:
         self, stage: StageId, plans: Plans, start: Plans
     ) -> list[PhaseBytes]:
         """All that the other stages leave, for a plan like its own or like the fastest."""
-        left = self._left_for(stage, plans, start)
         fastest = min(self._demands[stage].frontier, key=lambda plan: plan.cost)
-        likes = (self._padded(stage, plan) for plan in (plans[stage], fastest))
-        amounts = dict.fromkeys(self._most_saved(stage, left, like) for like in likes)
-        return [self._limits(stage, left, nbytes) for nbytes in amounts if nbytes >= 0]
+        found = {}
+        for like in (plans[stage], fastest):
+            left = self._left_for(stage, {**plans, stage: like}, start)
+            if (nbytes := self._most_saved(stage, left, self._padded(stage, like))) >= 0:
+                found[self._limits(stage, left, nbytes)] = None
+        return list(found)
 
     def _padded(self, stage: StageId, plan: PlanSpec) -> PhaseBytes:
         return self._demands[stage].padding.added_to(plan.phase_bytes)
 
     def _cost(self, stage: StageId, plan: PlanSpec) -> float:
-        return self._demands[stage].calls * plan.cost
+        return self._demands[stage].calls * plan.cost + self.offload(stage, plan).seconds
 
     def _totals(self, plans: Plans) -> list[int]:
         padded = {stage: self._padded(stage, plan) for stage, plan in plans.items()}
-        return [constraint.total(padded) for constraint in self._constraints]
+        offloads = ((s, self.offload(s, plan)) for s, plan in plans.items())
+        sent = [(stage, offload) for stage, offload in offloads if offload.total_bytes]
+        return [
+            c.total(padded) - sum(_away(c.point, *pair) for pair in sent)
+            for c in self._constraints
+        ]
 
     def _capacities(self, start: Plans) -> list[int]:
         return [max(self.capacity_bytes, total) for total in self._totals(start)]
@@ -200,14 +254,21 @@ class Allocation:
     ) -> None:
         """Solve the knapsack at one point, and drop the options that weigh more there."""
 
-        def weight(stage: StageId, plan: PlanSpec) -> int:
-            return constraint.point.share(stage, self._padded(stage, plan))
+        point, stages = constraint.point, constraint.point.stages
+        # Inputs are part of the base. Here they are weighed, so that no weight is negative.
+        input_bytes = {
+            s: point.calls(s) * sum(self._demands[s].sender.input_sizes) for s in stages
+        }
 
-        stages = constraint.point.stages
+        def weight(stage: StageId, plan: PlanSpec) -> int:
+            nbytes = input_bytes[stage] + point.share(stage, self._padded(stage, plan))
+            return nbytes - _away(point, stage, self.offload(stage, plan))
+
         groups = [
             [(weight(s, p), self._cost(s, p)) for p in options[s]] for s in stages
         ]
-        chosen = solve_multiple_choice(groups, capacity - constraint.base_bytes)
+        base_bytes = constraint.base_bytes - sum(input_bytes.values())
+        chosen = solve_multiple_choice(groups, capacity - base_bytes)
         for stage, index in zip(stages, chosen or ()):
             first, *others = options[stage]
             plans[stage] = options[stage][index]

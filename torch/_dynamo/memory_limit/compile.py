@@ -33,6 +33,7 @@ from torch._inductor import config as inductor_config, generated_memory
 from .allocate import expected_fragmentation_bytes, Padding
 from .frontiers import Key
 from .graphs import Graph, Stage, Version
+from .layers import layer_cuts
 from .rerun import rerun_inputs
 from .split import choose_cuts, compile_in_stages, ops_of
 from .trace import StageId
@@ -135,20 +136,24 @@ def new_graph(
     sizes: Sizes,
     lasting_bytes: int,
     limit_bytes: int,
+    host_bytes: int,
 ) -> Graph:
     own_bytes = parameter_bytes(inputs)
     is_part = own_bytes and not _is_whole_step(gm, inputs)
     layers = max(lasting_bytes // own_bytes, 1) if is_part else 1
     checkpoint = torch.ops.higher_order.tag_activation_checkpoint
+    widths = layer_cuts(gm)
+    cuts = tuple(widths) if host_bytes else ()
     return Graph(
         key,
         _name_of(TracingContext.get().traced_code, gm.graph),
         tuple(size_inputs(inputs)),
         sizes,
-        choose_cuts(gm, limit_bytes),
+        cuts or choose_cuts(gm, limit_bytes),
         layers,
         layers * parameter_bytes(inputs, trained=True),
         any(node.target is checkpoint for node in gm.graph.nodes),
+        () if cuts else tuple(widths.values()),
     )
 
 
@@ -165,6 +170,7 @@ class Outlook(NamedTuple):
     fragmentation_bytes: int | None
     # Whether an optimizer has had its chance to make its state.
     has_trained: bool
+    host_bytes: int
 
 
 class Compilation:
@@ -288,11 +294,13 @@ class Compilation:
         )
         expects_state = not outlook.has_trained and other_bytes < 2 * gradient_bytes
         headroom: Any = outlook.headroom_bytes
-        headroom -= graph.layers * sum(s.callers_bytes for s in graph.stages.values())
+        headroom -= graph.callers_bytes(outlook.host_bytes, graph.layers)
         default = self._frontiers.get(key).default
         _, saved_bytes, _ = padded = stage.padding.added_to(default.phase_bytes)
 
-        if graph.symbols or not _is_whole_step(gm, self._inputs):
+        # With a host, stages are layers, and get one plan as layers do.
+        has_layers = outlook.host_bytes and graph.cuts
+        if graph.symbols or has_layers or not _is_whole_step(gm, self._inputs):
             headroom -= gradient_bytes * (3 if expects_state else 1)
             # What comes later may hold on to a tensor. It needs as much for its gradient.
             needed_bytes = padded.peak_bytes * (1 if _returns_loss(gm) else 2)

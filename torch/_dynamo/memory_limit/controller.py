@@ -26,6 +26,9 @@ from .allocate import capacity_bytes, LEAST_FRAGMENTATION, MARGIN, with_fragment
 from .dispatch import Conditions, Dispatcher
 from .frontiers import NeedsCompile
 from .graphs import volume
+from .host_pool import host_bytes_for
+from .link import Link
+from .offload_plan import SLACK
 from .planner import Planner
 from .step import Step
 from .storages import LiveStorages, Snapshot, Use
@@ -68,6 +71,7 @@ class Controller:
         device: torch.device | None,
         bytes_on: Callable[[torch.device], int],
         strict: bool,
+        host_bytes: int = 0,
     ) -> None:
         self.state, self._steps_left = State.MEASURE, _STEPS_TO_MEASURE
         self.steps = self._last_tracked = 0
@@ -82,6 +86,7 @@ class Controller:
         self.dispatcher = Dispatcher(self)
 
         self._bytes_on, self._strict, self._may_move = bytes_on, strict, device is None
+        self._asked_host_bytes = host_bytes
         self._move_to(device or allocator.fullest_device())
         self._ranks = Ranks.of_job()
         self._feeding: set[StageId] = set()
@@ -100,6 +105,9 @@ class Controller:
         self.device, self._device_spec = device, describe_device(device)
         self.limit_bytes = self._asked_bytes = self._bytes_on(device)
         self._storages = LiveStorages(device)
+        asked_bytes = self._asked_host_bytes
+        self._link = Link(device, asked_bytes) if asked_bytes else None
+        self._host_bytes = self._link.pool.capacity_bytes if self._link else 0
 
     def _enter(self, state: State, steps: int = _STEPS_TO_MEASURE) -> None:
         if state is State.MEASURE:
@@ -148,7 +156,7 @@ class Controller:
             if self.state is State.MEASURE:
                 allocator.release_cache(self.device)
             self._keep_to_device()
-            tracker = Tracker(self._storages, self._ceiling(), self._feeding)
+            tracker = Tracker(self._storages, self._ceiling(), self._feeding, bool(self._link))
             grown_bytes = tracker.lasting_bytes - self.trace.lasting_bytes
             most_bytes = max(old_capacity, self._predicted_bytes) + self._margin_bytes
             most_bytes += self._capacity_bytes - old_capacity
@@ -158,7 +166,7 @@ class Controller:
             ):
                 self._enter(State.MEASURE)
             self._peak_is_old |= abs(grown_bytes) > self._margin_bytes
-        step = Step(tracker, self._warm)
+        step = Step(tracker, self._warm, self._link)
         self.dispatcher.unforeseen, self.dispatcher.has_outgrown = set(), False
         self._set_conditions(step)
         return step
@@ -174,6 +182,8 @@ class Controller:
             self.peak.nbytes if self.peak else 0,
             self._covered,
             self._only_lean,
+            self._host_bytes,
+            any(graph.offloads for graph in self.dispatcher.graphs.values()),
         )
 
     @contextlib.contextmanager
@@ -249,6 +259,7 @@ class Controller:
                     self._keep_to_device()
                     step.tracker.ceiling = self._ceiling()
                     step.tracker.follow(self._storages)
+                    step.offload_over(self._link)
                     self._set_conditions(step)
         self._may_move = False
         if step.tracker:
@@ -352,6 +363,7 @@ class Controller:
         ):
             self.peak, self._peak_is_old = tracker.peak, False
             self._largest_eager = tracker.largest_eager
+        self._learn_inputs(tracker)
         refusal, most_bytes = None, max(self.limit_bytes, self._unmet_bytes)
         lowest = _with_optimizer_state(tracker)
         # No plan could lower a peak that no graph has a part in.
@@ -367,7 +379,7 @@ class Controller:
             or is_hopeless
             or tracker.graph_peak.nbytes < tracker.peak.nbytes == lowest.nbytes
         ) and lowest.nbytes > most_bytes:
-            refusal = report.refusal(self.status(), lowest)
+            refusal = report.refusal(self.status(), lowest, self._host_to_fit(tracker, lowest))
             self._unmet_bytes = most_bytes = lowest.nbytes + self._margin_bytes
         if not tracker.trained or (refusal and self._strict):
             return refusal
@@ -409,19 +421,44 @@ class Controller:
             list(self.notes.values()),
             list(self.dispatcher.outputs.values()),
             self._largest_eager,
+            self._asked_host_bytes,
+            self._link.pool.held_bytes if self._link else 0,
         )
 
     @property
     def graphs(self) -> list[Graph]:
         return [graph for graph in self.dispatcher.graphs.values() if graph.stages]
 
-    def _planner(self) -> Planner:
-        traced = {s.graph for point in self.trace.points for s in point.stages}
-        graphs = (graph for graph in self.graphs if graph.key in traced)
-        frontiers = self.dispatcher.frontiers
+    def _planner(self, trace: Trace | None = None) -> Planner:
+        trace = trace or self.trace
+        traced = {s.graph for point in trace.points for s in point.stages}
         return Planner(
-            graphs, frontiers, self.trace, self._device_spec, self.limit_bytes
+            (graph for graph in self.graphs if graph.key in traced),
+            self.dispatcher.frontiers,
+            trace,
+            self._device_spec,
+            self.limit_bytes,
+            self._host_bytes,
         )
+
+    def _host_to_fit(self, tracker: Tracker, lowest: Snapshot) -> int | None:
+        """The host limit with which a refused step would fit, if there is one."""
+        if not (trace := tracker.trace()).points:
+            return None
+        # Neither are its temporaries part of any point, nor can they be offloaded.
+        if lowest.bytes_of[Use.UPDATE] or tracker.graph_peak.nbytes < tracker.peak.nbytes:
+            return None
+        nbytes = self._planner(trace).least_host_bytes()
+        if not nbytes or any(graph.layer_widths for graph in self.graphs):
+            nbytes = _host_for_layers(self.graphs, lowest, self._capacity_bytes)
+        is_more = nbytes and nbytes > self._host_bytes
+        return host_bytes_for(nbytes) if nbytes and is_more else None
+
+    def _learn_inputs(self, tracker: Tracker) -> None:
+        for stage_id, inputs in tracker.inputs.own_inputs().items():
+            stage = self.dispatcher.graphs[stage_id.graph].stages[stage_id.number]
+            stage.own_inputs = (stage.own_inputs or inputs).then(inputs)
+            stage.is_hooked |= stage_id in tracker.inputs.hooked
 
     def _learn_allocator(self, step: Step, tracker: Tracker, has_retried: bool) -> None:
         """It holds more than the peak, since a free block does not suit every size."""
@@ -451,7 +488,14 @@ class Controller:
         volumes = {graph.key: volume(graph.current.sizes) for graph in self.graphs}
         for point, base_bytes in self.trace.constraints(volumes):
             if point.running:
+                # A call that no plan covers sends its inputs to the host.
+                input_bytes = sum(
+                    point.older_calls(s) * sum(inputs.sizes_at(volumes[s.graph]))
+                    for s, _ in point.pending
+                    if (inputs := stages[s].own_inputs)
+                )
                 nbytes = base_bytes - self.trace.lasting_bytes
+                nbytes -= min(input_bytes, self._host_bytes)
                 transient[point.running] = max(transient.get(point.running, 0), nbytes)
         for stage_id, stage in stages.items():
             stage.feeds_a_stage |= stage_id in self._feeding
@@ -492,7 +536,10 @@ class Controller:
         for key, version in outcome.versions.items():
             graph = self.dispatcher.graphs[key]
             has_changed |= not graph.planned or graph.planned.token != version.token
+            offloads = {s.number: x for s, x in outcome.offloads.items() if s.graph == key}
+            has_changed |= offloads != graph.offloads
             graph.adopt(version)
+            graph.offloads = offloads
             self.dispatcher.store(graph)
         self.trace, self._predicted_bytes = outcome.trace, outcome.peak_bytes
         self._covered |= self._traced
@@ -519,6 +566,9 @@ class Controller:
             self._enter(State.CHECK, max(steps_left, 1))
         else:
             self._enter(State.WATCH)
+            if self._link:
+                sent_bytes = sum(x.total_bytes for x in outcome.offloads.values())
+                self._link.pool.shrink(sent_bytes)
 
     def _refuse(self, message: str) -> None:
         if not self._strict:
@@ -538,3 +588,12 @@ def _with_optimizer_state(tracker: Tracker) -> Snapshot:
     bytes_of[Use.OPTIMIZER] = tracker.storages.bytes_of[Use.OPTIMIZER]
     expected = Snapshot(bytes_of.total(), bytes_of)
     return max(tracker.peak, expected, key=lambda snapshot: snapshot.nbytes)
+
+
+def _host_for_layers(graphs: list[Graph], lowest: Snapshot, capacity_bytes: int) -> int:
+    """For graphs that a host would have had cut into layers: all layers' inputs, or 0."""
+    widths = [n for graph in graphs for n in graph.layer_widths * max(graph.most_calls, 1)]
+    saved_bytes = sum(n for use, n in lowest.bytes_of.items() if not isinstance(use, Use))
+    # One layer's input is in use, and another's on its way.
+    nbytes = lowest.nbytes - saved_bytes + 2 * max(widths, default=0)
+    return int(SLACK * sum(widths)) if nbytes <= capacity_bytes else 0

@@ -57,6 +57,9 @@ class Conditions:
     # What the planned versions were chosen for; empty if they are not to be trusted.
     covered: set[Situation]
     only_lean: bool
+    # What the host can hold, and whether the planned versions send it anything.
+    host_bytes: int
+    has_offloads: bool
 
     @property
     def live_bytes(self) -> int:
@@ -144,7 +147,7 @@ class Dispatcher:
             if not (plan.is_lowest or stage.rerun):
                 return False
             if stage.transient_bytes is None:
-                callers_bytes = sum(s.callers_bytes for s in graph.stages.values())
+                callers_bytes = graph.callers_bytes(now.host_bytes)
                 base_bytes = (
                     now.live_bytes + graph.gradient_bytes + scale * callers_bytes
                 )
@@ -185,7 +188,9 @@ class Dispatcher:
                 )
         graph.largest = tuple(map(max, graph.largest, sizes))
         keeps_saved = is_planned or has_saved_tensors_hooks()
-        return step.run_graph(GraphCall(graph, version, sizes, keeps_saved), run, args)
+        may_offload = self.conditions.has_offloads or not is_planned
+        call = GraphCall(graph, version, sizes, keeps_saved, may_offload)
+        return step.run_graph(call, run, args)
 
     def compile(
         self, compiler: compile_scope.Compiler, gm: fx.GraphModule, inputs: list[Any]
@@ -198,7 +203,7 @@ class Dispatcher:
         compile_id: Any = CompileContext.current_compile_id()
         if (graph := self.graphs.get(key) or self._load(key)) is None:
             graph = new_graph(
-                key, gm, inputs, sizes, now.lasting_bytes, now.limit_bytes
+                key, gm, inputs, sizes, now.lasting_bytes, now.limit_bytes, now.host_bytes
             )
             # A frame that is traced to another graph each time would never get its plan.
             made = self._graphs_of_frame[compile_id.frame_id]
@@ -287,6 +292,7 @@ class Dispatcher:
             now.capacity_bytes - now.live_bytes if may_guess else None,
             trace.fragmentation_bytes if now.device_spec.caches_blocks else None,
             has_trained=bool(now.trace.points),
+            host_bytes=now.host_bytes,
         )
 
     def _cache_key(self, key: str) -> str | None:
@@ -298,9 +304,8 @@ class Dispatcher:
         ):
             return None
         device = self.conditions.device_spec, torch.get_num_threads()
-        return cache.key_of(
-            "memory_limit", key, self.conditions.asked_bytes, device, torch_key()
-        )
+        limits = self.conditions.asked_bytes, self.conditions.host_bytes
+        return cache.key_of("memory_limit", key, limits, device, torch_key())
 
     def store(self, graph: Graph) -> None:
         if graph.stages and (cache_key := self._cache_key(graph.key)):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TYPE_CHECKING
 if TYPE_CHECKING:
     from torch._functorch._activation_checkpointing.plan import PhaseBytes, PlanSpec
     from .allocate import Padding
+    from .offload_plan import Offload
     from .rerun import RerunInputs
     from .trace import StageId
 
@@ -43,6 +44,21 @@ class Frontier:
         return tuple(filter(None, found))
 
 
+class OwnInputs(NamedTuple):
+    # The bytes at each position, at this volume.
+    nbytes: dict[int, int]
+    volume: int
+
+    def sizes_at(self, wanted: int) -> tuple[int, ...]:
+        return tuple(n * wanted // self.volume for n in self.nbytes.values())
+
+    def then(self, later: OwnInputs) -> OwnInputs:
+        """Those of both, at the larger volume."""
+        nbytes, most = max(later, self, key=lambda inputs: inputs.volume)
+        both = self.nbytes.keys() & later.nbytes.keys()
+        return OwnInputs({i: n for i, n in nbytes.items() if i in both}, most)
+
+
 @dataclass(eq=False)
 class Stage:
     """The part of a graph that is one autograd node, and that the backend partitioned."""
@@ -61,6 +77,10 @@ class Stage:
     feeds_a_stage: bool = False
     # The most that was alive beside it while it ran, beyond what lasts.
     transient_bytes: int | None = None
+    # The arguments that nothing holds but its call, once a step has shown them.
+    own_inputs: OwnInputs | None = None
+    # Whether the user's hooks take what it saves.
+    is_hooked: bool = False
 
 
 class Version(NamedTuple):
@@ -90,12 +110,16 @@ class Graph:
     # The gradients that the whole step is then expected to make.
     gradient_bytes: int
     has_checkpoints: bool
+    # The bytes that cross from layer to layer, if it has several and is not cut there.
+    layer_widths: tuple[int, ...] = ()
     # Whether it must stay on its first version.
     is_fixed: bool = False
     stages: dict[int, Stage] = field(default_factory=dict)
     # All that were compiled or are to be, the first one first.
     versions: list[Version] = field(default_factory=list)
     planned: Version | None = None
+    # What its stages send to the host under that, by number. The code is the same.
+    offloads: dict[int, Offload] = field(default_factory=dict)
     # In one step.
     most_calls: int = 0
     # Beyond the planned sizes, and how often those have been raised.
@@ -126,6 +150,12 @@ class Graph:
         """The sizes to plan for."""
         is_open = self.wants_bound and not self.is_fixed
         return self.largest if is_open else self.current.sizes
+
+    def callers_bytes(self, host_bytes: int, calls: int = 1) -> int:
+        """The outputs of so many calls, and their gradients, but for what the host takes."""
+        sizes = [stage.callers_bytes for stage in self.stages.values()]
+        # Half are gradients, which an output that is on the host does not have yet.
+        return max(calls * sum(sizes) - 2 * host_bytes, *sizes)
 
     def adopt(self, version: Version) -> None:
         if self.wants_bound:

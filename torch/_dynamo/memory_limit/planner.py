@@ -5,6 +5,7 @@ as that takes, and keeps the code that there is unless other code is clearly fas
 
 from __future__ import annotations
 
+import bisect
 import uuid
 from typing import NamedTuple, TYPE_CHECKING
 
@@ -17,6 +18,7 @@ from .allocate import (
 )
 from .frontiers import Key
 from .graphs import Version, volume
+from .offload_plan import allowances_to_try, divide_host, Holdings, Offload, Sender
 
 
 if TYPE_CHECKING:
@@ -32,10 +34,13 @@ if TYPE_CHECKING:
 
 # The share of a step's time that a compile must gain.
 _WORTH_A_COMPILE = 0.01
+# A plan that saves more can send more, which leaves headroom again.
+_ROUNDS_WITH_HOST = 2
 
 
 class Outcome(NamedTuple):
     versions: dict[str, Version]
+    offloads: dict[StageId, Offload]
     # With what these plans leave to the allocator.
     trace: Trace
     peak_bytes: int
@@ -51,9 +56,11 @@ class Planner:
         trace: Trace,
         device: DeviceSpec,
         limit_bytes: int,
+        host_bytes: int = 0,
     ) -> None:
         self._frontiers, self._trace = frontiers, trace
         self._device, self._limit_bytes = device, limit_bytes
+        self._host_bytes = host_bytes
         self._graphs = {graph.key: graph for graph in graphs}
         self._keys = {
             stage.id: Key.of(graph, stage, graph.bound)
@@ -66,6 +73,18 @@ class Planner:
             for graph in self._graphs.values()
             if graph.current.sizes == graph.bound
             for number, plan in graph.current.plans.items()
+        }
+        self._senders = {}
+        for stage_id, calls in trace.older_calls().items():
+            graph = self._graphs[stage_id.graph]
+            stage = graph.stages[stage_id.number]
+            if stage.own_inputs and not stage.is_hooked:
+                sizes = stage.own_inputs.sizes_at(volume(graph.bound))
+                self._senders[stage_id] = Sender(calls, sizes, stage.seconds)
+        self._allowances = {
+            graph.stages[number].id: offload
+            for graph in self._graphs.values()
+            for number, offload in graph.offloads.items()
         }
         step_seconds = sum(graph.seconds for graph in self._graphs.values())
         self._least_gain = _WORTH_A_COMPILE * step_seconds
@@ -85,21 +104,82 @@ class Planner:
 
     def plan(self, is_met: bool) -> Outcome:
         """``is_met`` says whether the step that ran last kept to the limit."""
+        if not self._host_bytes:
+            return self._outcome(self._choose(is_met))
+        trace, found = self._trace, []
+
+        def note(plans: Plans, handicap: float = 0) -> tuple[int, float]:
+            allocation = self._allocation(self._trace_for(plans))
+            self._allowances = allocation.least_offloads(plans)
+            allocation = self._allocation(self._trace_for(plans))
+            over_bytes = max(allocation.peak_bytes(plans) - allocation.capacity_bytes, 0)
+            rank = over_bytes, allocation.cost(plans) + handicap
+            found.append((rank, plans, self._trace, self._allowances))
+            return rank
+
+        if all(graph.planned for graph in self._graphs.values()) and self.current_fits():
+            cost = self._allocation().cost(self._current) - self._least_gain
+            found.append(((0, cost), self._current, trace, self._allowances))
+        fastest = {stage: self._frontier(stage)[0] for stage in self._keys}
+        self._allowances = {}
+        last = note(fastest, self._least_gain)
+        if not last[0]:
+            note(self._choose(is_met))
+        else:
+            holdings = self._holdings(self._lean(), fastest)
+            for allowances in allowances_to_try(holdings, self._device, self._host_bytes):
+                self._trace, self._allowances = trace, allowances
+                rank = note(self._choose(is_met))
+                if not rank[0] and (rank >= last or rank[1] <= self._least_gain):
+                    break
+                last = rank
+        _, plans, self._trace, self._allowances = min(found, key=lambda x: x[0])
+        return self._outcome(plans)
+
+    def least_host_bytes(self) -> int | None:
+        """With which the current plans would keep to the limit, if any would do."""
+        if len(plans := self._current) < len(self._keys):
+            return None
+        holdings = self._holdings(plans, plans)
+        wanted = {stage: own.lean_bytes for stage, own in holdings.items()}
+
+        def peak_bytes(host_bytes: int) -> int:
+            self._allowances = divide_host(holdings, wanted, host_bytes)
+            return self._allocation().peak_bytes(plans)
+
+        plenty = 2 * sum(own.sender.calls * own.lean_bytes for own in holdings.values())
+        if (lowest_bytes := peak_bytes(plenty)) > self._limit_bytes:
+            return None
+        goal_bytes = max(lowest_bytes, self._allocation().capacity_bytes)
+        return bisect.bisect_left(
+            range(plenty), True, key=lambda nbytes: peak_bytes(nbytes) <= goal_bytes
+        )
+
+    def _holdings(self, lean: Plans, fastest: Plans) -> dict[StageId, Holdings]:
+        return {
+            stage: Holdings(
+                sender,
+                *(sum(sender.input_sizes + x[stage].saved_sizes) for x in (lean, fastest)),
+            )
+            for stage, sender in self._senders.items()
+        }
+
+    def _choose(self, is_met: bool) -> Plans:
         fits, current = self.current_fits(), self._current
         if fits and not self._gains(dict.fromkeys(current, None)):
-            return self._outcome(current)
+            return current
         plans = {stage: self._frontier(stage)[0] for stage in self._keys}
         allocation = self._allocation(self._trace_under(plans))
         if allocation.peak_bytes(plans) > allocation.capacity_bytes:
             if fits and not self._gains(self._in_headroom(current, current)):
-                return self._outcome(current)
+                return current
             plans = self._search(is_met)
             if (trace := self._trace_under(plans)) != self._trace:
                 self._trace = trace
                 plans = self._search(is_met)
         if fits and not self._gains(plans):
-            return self._outcome(current)
-        return self._outcome(self._keeping_code(plans))
+            return current
+        return self._keeping_code(plans)
 
     def _gains(self, plans: dict[StageId, PlanSpec] | dict[StageId, None]) -> bool:
         """Whether they are worth a compile. None stands for a plan that costs nothing."""
@@ -111,14 +191,29 @@ class Planner:
         nbytes = expected_fragmentation_bytes(plans.values())
         return with_fragmentation(self._trace, nbytes, self._device, self._limit_bytes)
 
+    def _trace_for(self, plans: Plans) -> Trace:
+        """The allocator needs no more than it has had for plans that have run."""
+        have_run = all(
+            graph.planned
+            and graph.planned.sizes == graph.bound
+            and graph.planned.plans == {n: plans[s.id] for n, s in graph.stages.items()}
+            for graph in self._graphs.values()
+        )
+        return self._trace if have_run else self._trace_under(plans)
+
     def _allocation(self, trace: Trace | None = None) -> Allocation:
         demands = {}
-        for stage, key in self._keys.items():
-            graph = self._graphs[stage.graph]
+        for stage in {**self._senders, **self._keys}:
+            graph, key = self._graphs[stage.graph], self._keys[stage]
             frontier = self._frontier(stage) if key in self._frontiers.known else ()
             padding = graph.stages[stage.number].padding
             demands[stage] = Demand(
-                graph.most_calls, volume(graph.bound), padding, frontier
+                graph.most_calls,
+                volume(graph.bound),
+                padding,
+                frontier,
+                self._senders.get(stage, Sender()),
+                self._allowances.get(stage, Offload()),
             )
         return Allocation(
             trace or self._trace, demands, self._device, self._limit_bytes
@@ -135,7 +230,7 @@ class Planner:
             return None
         return self._frontiers.within(self._keys[stage], limits)
 
-    def _search(self, is_met: bool) -> dict[StageId, PlanSpec]:
+    def _lean(self) -> Plans:
         lean = {}
         for stage, key in self._keys.items():
             graph = self._graphs[stage.graph]
@@ -144,6 +239,10 @@ class Planner:
                 if graph.is_fixed
                 else self._frontiers.lean(key, graph)
             )
+        return lean
+
+    def _search(self, is_met: bool) -> dict[StageId, PlanSpec]:
+        lean = dict(self._lean())
         allocation = self._allocation()
         # Leanest plans that hold, though predicted not to, vouch for no others as high.
         if is_met and allocation.peak_bytes(lean) > self._limit_bytes:
@@ -159,10 +258,16 @@ class Planner:
     def _in_headroom(self, plans: Plans, start: Plans) -> dict[StageId, PlanSpec]:
         """Offer each stage what the others leave, the costliest first."""
         best, allocation = dict(plans), self._allocation()
-        for stage in sorted(best, key=lambda s: -allocation.cost({s: plans[s]})):
+        order = sorted(best, key=lambda s: -allocation.cost({s: plans[s]}))
+        for stage in order * (_ROUNDS_WITH_HOST if self._allowances else 1):
             for limits in allocation.limits_in_headroom(stage, best, start):
-                if best[stage].cost and (other := self._ask(stage, limits)):
-                    best[stage] = min(best[stage], other, key=lambda plan: plan.cost)
+                if not (best[stage].cost and (other := self._ask(stage, limits))):
+                    continue
+                # The limits took it to send as much as another plan.
+                if allocation.cost({stage: other}) < allocation.cost(
+                    {stage: best[stage]}
+                ) and (not self._allowances or allocation.fits(best | {stage: other}, start)):
+                    best[stage] = other
         return best
 
     def _keeping_code(self, plans: dict[StageId, PlanSpec]) -> dict[StageId, PlanSpec]:
@@ -189,8 +294,6 @@ class Planner:
                 if all(version.plans[n].gives_code_of(plan) for n, plan in own.items())
             )
             versions[key] = Version(next(same, uuid.uuid4().hex), graph.bound, own)
-        is_new = any(
-            versions[key] != graph.planned for key, graph in self._graphs.items()
-        )
-        trace = self._trace_under(plans) if is_new else self._trace
-        return Outcome(versions, trace, self._allocation(trace).peak_bytes(plans))
+        allocation = self._allocation(trace := self._trace_for(plans))
+        offloads = {s: allocation.offload(s, plans[s]) for s in self._allowances}
+        return Outcome(versions, offloads, trace, allocation.peak_bytes(plans))

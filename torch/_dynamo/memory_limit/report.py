@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from typing import Any, NamedTuple, TYPE_CHECKING
 
@@ -24,6 +25,7 @@ CUDAGRAPHS_OFF = (
 )
 
 _MODULES_SHOWN = 6
+_UNITS = (2**10, "KiB"), (2**20, "MiB"), (2**30, "GiB")
 # The least share of a peak that is worth advice.
 _NOTABLE = 0.01
 # The least share of a peak for which one tensor is named.
@@ -44,6 +46,8 @@ class Status(NamedTuple):
     # The largest that each graph hands on, and that eager code made.
     outputs: Sequence[WholeTensor]
     largest_eager: WholeTensor | None
+    host_limit_bytes: int
+    host_bytes: int
 
 
 def _columns(rows: Sequence[Sequence[str]]) -> Iterator[str]:
@@ -137,6 +141,7 @@ def slowdown(graphs: Iterable[Graph]) -> float:
     for graph in graphs:
         once = sum(plan.cost for plan in graph.current.plans.values())
         added += max(graph.most_calls, 1) * once
+        added += sum(offload.seconds for offload in graph.offloads.values())
         seconds += graph.seconds
     return added / seconds if seconds else 0
 
@@ -152,6 +157,13 @@ def table(status: Status) -> str:
     if status.peak:
         rows.append(("measured peak", format_bytes(status.peak.nbytes)))
         rows += _composition(status, status.peak)
+    if status.host_limit_bytes:
+        offloads = (x for graph in status.graphs for x in graph.offloads.values())
+        rows += [
+            ("host limit", format_bytes(status.host_limit_bytes)),
+            ("  taken", format_bytes(status.host_bytes)),
+            ("  offloaded at once", format_bytes(sum(x.total_bytes for x in offloads))),
+        ]
     if status.graphs:
         rows.append(("predicted slowdown", f"{slowdown(status.graphs):.0%}"))
     lines += _columns(rows)
@@ -177,12 +189,16 @@ def table(status: Status) -> str:
     return "\n".join([*lines, *([""] if notes else ()), *notes])
 
 
-def refusal(status: Status, lowest: Snapshot) -> str:
+def refusal(status: Status, lowest: Snapshot, host_bytes: int | None) -> str:
     head = (
         f"MemoryLimit of {format_bytes(status.limit_bytes)} cannot be met on {status.device}: "
         f"the lowest total is {format_bytes(lowest.nbytes)} ({lowest.nbytes} bytes)."
     )
     changes = list(_what_to_change(status, lowest))
+    if host_bytes:
+        scale, unit = max((x for x in _UNITS if x[0] <= host_bytes), default=_UNITS[0])
+        size = f"{math.ceil(10 * host_bytes / scale) / 10:g}{unit}"
+        changes.append(f'It would fit with host="{size}", to keep saved tensors there.')
     verb = "Or else raise" if changes else "Raise"
     otherwise = f"{verb} the limit, use a smaller batch, or pass strict=False to go on."
     advice = "\n".join([*changes, otherwise])

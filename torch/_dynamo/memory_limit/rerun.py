@@ -35,7 +35,7 @@ from torch.utils.checkpoint import checkpoint
 
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
+    from collections.abc import Callable, Mapping, Sequence
 
     from torch import fx
     from torch._functorch._activation_checkpointing.problem import Problem
@@ -93,21 +93,24 @@ def run_dropping_saved(
     args: Sequence[Any],
     inputs: RerunInputs,
     after_rerun: Callable[[], None],
+    stand_ins: Mapping[int, Callable[[], torch.Tensor]],
 ) -> Any:
+    """``stand_ins`` give arguments back, by position. Those are not held meanwhile."""
     from torch._inductor.utils import clone_preserve_strides
 
     copies = {i: clone_preserve_strides(args[i].detach()) for i in inputs.copied}
-    needs_grad = {i: args[i].requires_grad for i in inputs.copied}
+    needs_grad = {i: args[i].requires_grad for i in (*copies, *stand_ins)}
     states = generator_states(str(x.device) for x in args if torch.is_tensor(x))
-    has_run = False
+    kept = [None if i in stand_ins else x for i, x in enumerate(args)]
+    first_args = [args]
 
     @torch.compiler.disable
     def once_more(*_: torch.Tensor) -> Any:
-        nonlocal has_run
-        if not has_run:
-            has_run = True
-            return run(*args)
-        given = list(args)
+        if first_args:
+            return run(*first_args.pop())
+        given = list(kept)
+        for i, give in stand_ins.items():
+            given[i] = give().requires_grad_(needs_grad[i])
         for i, copy in copies.items():
             given[i] = clone_preserve_strides(
                 copy.detach().requires_grad_(needs_grad[i])
@@ -118,7 +121,7 @@ def run_dropping_saved(
         finally:  # checkpoint() ends it by raising.
             after_rerun()
 
-    checked = (args[i] for i in inputs.checked)
+    checked = (args[i] for i in inputs.checked if i not in stand_ins)
     return checkpoint(
         once_more, *checked, use_reentrant=False, preserve_rng_state=False
     )

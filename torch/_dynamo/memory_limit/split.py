@@ -97,7 +97,7 @@ def _unbreakable(ops: list[fx.Node]) -> Iterator[tuple[int, int]]:
         yield indices[0], indices[-1]
 
 
-def _widths(ops: list[fx.Node]) -> list[float]:
+def cut_widths(ops: list[fx.Node]) -> list[float]:
     """The bytes that a cut after each op would pin; infinite where there can be none."""
     place = {op: index for index, op in enumerate(ops)}
     spans = [(first, last, math.inf) for first, last in _unbreakable(ops)]
@@ -142,7 +142,7 @@ def choose_cuts(gm: fx.GraphModule, limit_bytes: int) -> tuple[int, ...]:
     stage_bytes = max(limit_bytes // 50, (limit_bytes - 4 * totals[-1]) // 8, 1)
     if totals[-1] <= stage_bytes:
         return ()
-    widths = _widths(ops)
+    widths = cut_widths(ops)
 
     def held_bytes(cuts: list[int]) -> float:
         ends = [0, *(totals[cut] for cut in cuts), totals[-1]]

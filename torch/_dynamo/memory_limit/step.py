@@ -9,6 +9,8 @@ from typing import Any, NamedTuple, TYPE_CHECKING
 import torch
 from torch._functorch._aot_autograd.node_hooks import collecting_nodes
 from .graphs import volume, within
+from .offload import Offloader
+from .offload_plan import Offload
 from .rerun import run_dropping_saved
 from .tracker import Call, has_saved_tensors_hooks, in_backward
 
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
 
     from .graphs import Graph, Sizes, Version
+    from .link import Link
     from .trace import StageId
     from .tracker import Tracker
 
@@ -45,11 +48,16 @@ class GraphCall(NamedTuple):
     sizes: Sizes
     # Whether it may keep what it saves, or else must run forward again in backward.
     keeps_saved: bool
+    # Whether any call of the step may send tensors to the host.
+    may_offload: bool
 
 
 class Step:
-    def __init__(self, tracker: Tracker | None, warm: set[tuple[str, int]]) -> None:
+    def __init__(
+        self, tracker: Tracker | None, warm: set[tuple[str, int]], link: Link | None
+    ) -> None:
         self.tracker = tracker
+        self.offload_over(link)
         self.calls: Counter[str] = Counter()
         self.situations: set[Situation] = set()
         # checkpoint() replays a call, and both must take the same code.
@@ -62,6 +70,9 @@ class Step:
         self._after_backward = False
         self._call: Any = None
 
+    def offload_over(self, link: Link | None) -> None:
+        self._offloader = link and Offloader(link, self.tracker)
+
     def situation(self, graph: Graph) -> Situation:
         return Situation(
             graph.key, frozenset((+self._pending).items()), self._after_backward
@@ -70,7 +81,7 @@ class Step:
     def run_graph(
         self, call: GraphCall, run: Callable[..., Any], args: Sequence[Any]
     ) -> Any:
-        graph, version, sizes, _ = call
+        graph, version, sizes, *_ = call
         self.calls[graph.key] += 1
         self.is_lean &= version.is_lean
         if self.tracker:
@@ -86,19 +97,33 @@ class Step:
     def run_stage(
         self, number: int, run: Callable[..., Any], args: Sequence[Any]
     ) -> Any:
-        graph, version, sizes, keeps_saved = self._call
+        graph, version, sizes, keeps_saved, may_offload = self._call
         if (stage := graph.stages.get(number)) is None:
             return run(*args)
         plan, tracker = version.plans[number], self.tracker
 
+        reruns = not (keeps_saved or plan.is_lowest)
+        may_offload &= not has_saved_tensors_hooks()
+        offloader = self._offloader if may_offload else None
+
         def forward() -> tuple[Any, Any]:
+            stand_ins = offloader.stand_ins(stage, args) if offloader and reruns else {}
             with collecting_nodes() as nodes:
-                if keeps_saved or plan.is_lowest:
-                    outputs = run(*args)
-                else:
+                if reruns:
                     after = tracker.after_rerun if tracker else lambda: None
-                    outputs = run_dropping_saved(run, args, stage.rerun, after)
-            return outputs, nodes[0] if nodes else None
+                    outputs = run_dropping_saved(
+                        run, args, stage.rerun, after, stand_ins
+                    )
+                else:
+                    outputs = run(*args)
+            node = nodes[0] if nodes else None
+            if offloader and node is not None:
+                slots = [held.slot for held in stand_ins.values()]
+                if not reruns:
+                    slots = offloader.hold_saved(stage, node, args, outputs)
+                offload = graph.offloads.get(number, Offload()) if keeps_saved else None
+                offloader.after_forward(stage.id, node, slots, offload)
+            return outputs, node
 
         if tracker is None:
             outputs, node = forward()

@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakTensorKeyDictionary
 from . import allocator
+from .host_pool import is_pooled
 
 
 if TYPE_CHECKING:
@@ -75,7 +76,7 @@ def storages_of(values: Iterable[Any]) -> Iterator[torch.UntypedStorage]:
                 found = [value.untyped_storage()]
             else:
                 continue
-        yield from found
+        yield from itertools.filterfalse(is_pooled, found)
 
 
 class LiveStorages:

@@ -27,6 +27,8 @@ class Point(NamedTuple):
     in_backward: bool
     # The graph that was called last, whose sizes stand for the batch's.
     graph: str
+    # The stage of the newest pending call.
+    latest: StageId | None = None
 
     @property
     def stages(self) -> list[StageId]:
@@ -35,6 +37,10 @@ class Point(NamedTuple):
 
     def calls(self, stage: StageId) -> int:
         return dict(self.pending).get(stage, 0)
+
+    def older_calls(self, stage: StageId) -> int:
+        """Those whose tensors may be on the host. The newest call's are in flight."""
+        return max(self.calls(stage) - (stage == self.latest), 0)
 
     def share(self, stage: StageId, plan: PhaseBytes) -> int:
         own = plan.backward_bytes if self.in_backward else plan.forward_bytes
@@ -105,6 +111,13 @@ class Trace:
                     point._replace(pending=tuple(sorted(calls.items()))), bases
                 )
         return replace(self, points=points)
+
+    def older_calls(self) -> dict[StageId, int]:
+        """The most at any point, for the stages that have any. The first to run is first."""
+        calls: Counter[StageId] = Counter()
+        for point in sorted(self.points, key=lambda p: sum(dict(p.pending).values())):
+            calls |= Counter({s: point.older_calls(s) for s, _ in point.pending})
+        return dict(calls)
 
     def constraints(self, volumes: Mapping[str, int]) -> list[Constraint]:
         """The points as they would be if each graph were called at that volume."""

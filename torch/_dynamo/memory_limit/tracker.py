@@ -30,6 +30,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 from . import allocator
 from .causes import made_here, WholeTensor
+from .inputs import InputUses
 from .storages import LASTING, Snapshot, storages_of, Use
 from .trace import BaseBytes, Point, Trace
 
@@ -68,6 +69,9 @@ class Call:
     is_replay: bool = dataclasses.field(init=False)
     outputs: list[tuple[Entry, int]] = dataclasses.field(default_factory=list)
     saved: list[Entry] = dataclasses.field(default_factory=list)
+    saved_bytes: int = 0
+    # By position, those that the step has made.
+    inputs: dict[int, tuple[Entry, int]] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.is_hooked = has_saved_tensors_hooks()
@@ -135,9 +139,14 @@ class Tracker:
     """``feeding`` has the stages whose outputs another reads. It is added to."""
 
     def __init__(
-        self, storages: LiveStorages, ceiling: allocator.Ceiling, feeding: set[StageId]
+        self,
+        storages: LiveStorages,
+        ceiling: allocator.Ceiling,
+        feeding: set[StageId],
+        offloads: bool = False,
     ) -> None:
-        self.ceiling, self._feeding = ceiling, feeding
+        self.ceiling, self._feeding, self._offloads = ceiling, feeding, offloads
+        self.inputs = InputUses()
         self.trained = False
         self.eager_flops = 0
         # The stages that ran again in backward, as under checkpoint().
@@ -155,9 +164,10 @@ class Tracker:
         self._pending: dict[Call, None] = {}
         self._running: Call | None = None
         self._made: list[Entry] = []
+        self._saving_for: StageId | None = None
         self._producers: dict[Entry, StageId] = {}
         self._intervals: list[_Interval] = []
-        self._held_gradient_bytes = self._new_state_bytes = self._saved_bytes = 0
+        self._held_gradient_bytes = self._new_state_bytes = 0
         self.follow(storages)
 
     def follow(self, storages: LiveStorages) -> None:
@@ -213,7 +223,11 @@ class Tracker:
                 calls -= Counter([running.stage])
             stage = running.stage if running else None
             point = Point(
-                tuple(sorted(calls.items())), stage, is_backward, last.stage.graph
+                tuple(sorted(calls.items())),
+                stage,
+                is_backward,
+                last.stage.graph,
+                pending[-1].stage if pending else None,
             )
             if point.stages:
                 bases = points.setdefault(point, {})
@@ -283,8 +297,8 @@ class Tracker:
         owner = Use.WORKING if self._running else Use.UPDATE if updates else Use.EAGER
         for storage in storages_of(values):
             is_new = storage._cdata not in self.storages.entries
-            entry = self.storages.note(storage, owner)
-            if entry and is_new and self._running:
+            entry = self.storages.note(storage, self._saving_for or owner)
+            if entry and is_new and self._running and not self._saving_for:
                 self._made.append(entry)
         self.storages.refresh(only_resizing=True)
         self._observe(self.storages.live_bytes)
@@ -299,6 +313,9 @@ class Tracker:
         if call.is_replay:
             self.replayed.add(call.stage)
         self._take_inputs(args)
+        if not call.is_hooked:
+            call.inputs = self.made_in_step(args)
+        self.inputs.note_call(call.stage, call.volume, call.inputs, call.is_hooked)
         self._end()
         self._begin(call)
         outputs, node = (), None
@@ -315,8 +332,34 @@ class Tracker:
             of_weight = [isinstance(x, torch.nn.Parameter) for x in targets]
             node.register_hook(lambda g, _: self._after_backward(call, g, of_weight))
             weakref.finalize(node, self._pending.pop, call, None)
-        self._found(call, PhaseBytes(rise_bytes, sum(e.nbytes for e in call.saved), 0))
+        call.saved_bytes = sum(entry.nbytes for entry in call.saved)
+        self._found(call, PhaseBytes(rise_bytes, call.saved_bytes, 0))
         return outputs, node
+
+    def made_in_step(self, args: Sequence[Any]) -> dict[int, tuple[Entry, int]]:
+        """The arguments that are activations, by position, each with its bytes."""
+        entries = self.storages.entries
+        found = (
+            (index, entries.get(storage._cdata))
+            for index, value in enumerate(args)
+            if type(value) is torch.Tensor
+            for storage in storages_of([value])
+        )
+        return {i: (e, e.nbytes) for i, e in found if e and e.owner is Use.EAGER}
+
+    def released(self, storage: torch.UntypedStorage) -> None:
+        """The host has a copy, and no call holds it any longer."""
+        if entry := self.storages.entries.get(storage._cdata):
+            self.inputs.released.add(entry)
+
+    @contextlib.contextmanager
+    def saving_for(self, stage: StageId) -> Iterator[None]:
+        """What is allocated meanwhile comes back from the host."""
+        self._saving_for = stage
+        try:
+            yield
+        finally:
+            self._saving_for = None
 
     def after_rerun(self) -> None:
         """The running backward has made its saved tensors again, and only now begins."""
@@ -351,7 +394,7 @@ class Tracker:
             self.trained = True
             self._end()
             self._pending.pop(call, None)
-            self._saved_bytes = sum(entry.nbytes for entry in call.saved)
+            self.inputs.note_backward(call.inputs)
             self._begin(call, is_backward=True)
 
     def _after_backward(
@@ -369,7 +412,7 @@ class Tracker:
                 next((c for c in replays if c.stage == call.stage), call), None
             )
         else:
-            self._found(call, PhaseBytes(0, 0, self._saved_bytes + rise_bytes))
+            self._found(call, PhaseBytes(0, 0, call.saved_bytes + rise_bytes))
             if torch._C._autograd._get_current_graph_task_keep_graph():
                 self._pending[call] = None
         self._begin(None)
@@ -403,13 +446,15 @@ class Tracker:
     def _current_base(self) -> BaseBytes:
         bytes_of = self.storages.bytes_of
         other_bytes = sum(bytes_of[use] for use in (*LASTING, Use.UPDATE))
-        # Another plan may save an output that is free now, and counts on its being held.
-        eager_bytes = bytes_of[Use.EAGER] + sum(
-            nbytes - entry.nbytes
-            for call in (*self._waiting, self._running)
-            if call and call.stage in self._feeding and not call.is_hooked
-            for entry, nbytes in call.outputs
-        )
+        # Another plan may save an output that is free now, or keep an input that is on
+        # the host, and counts on its being held.
+        held: dict[Entry, int] = {}
+        for call in filter(None, (*self._waiting, self._running)):
+            if call.stage in self._feeding and not call.is_hooked:
+                held.update(call.outputs)
+            if self._offloads:
+                held.update(call.inputs.values())
+        eager_bytes = bytes_of[Use.EAGER] + sum(n - e.nbytes for e, n in held.items())
         gradient_bytes = bytes_of[Use.GRADIENTS]
         return BaseBytes(other_bytes - self.lasting_bytes, gradient_bytes, eager_bytes)
 

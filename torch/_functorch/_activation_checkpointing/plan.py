@@ -96,6 +96,8 @@ class PlanSpec:
     cost: float = field(default=0, compare=False)
     recomputed_flops: int = field(default=0, compare=False)
     tiled_regions: int = field(default=0, compare=False)
+    # The bytes of each storage that it saves, and that is no output.
+    saved_sizes: tuple[int, ...] = field(default=(), compare=False)
     saved_by_module: tuple[tuple[str, int], ...] = field(default=(), compare=False)
 
     def gives_code_of(self, other: PlanSpec) -> bool:

@@ -53,9 +53,15 @@ def _with_figures(
     by_module: Counter[str] = Counter()
     for node in problem.kept_storages(saved):
         by_module[module_of(node)] += storage_bytes(node)
+    kept = (model.graph.buffers[index] for index in model.kept())
     return replace(
         spec,
         phase_bytes=_phase_bytes(model),
+        saved_sizes=tuple(
+            b.saved_copy.nbytes if b.saved_copy else b.nbytes
+            for b in kept
+            if b.nbytes and (b.saved_copy or not b.held_from_forward)
+        ),
         recomputed_flops=recomputed_flops(problem.node_info, saved),
         tiled_regions=len(tiled_regions(problem)),
         saved_by_module=tuple((+by_module).items()),

@@ -1,0 +1,146 @@
+"""
+Moves tensors to host memory and back, on a stream of its own. It copies whole storages, so
+views and strides come back as they were.
+
+The device's memory belongs to the compute stream throughout. A copy waits for what that
+stream has been given, and the stream waits for the copy before the memory is read or freed.
+``record_stream`` would free it at a time that no plan can foresee.
+"""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any, TYPE_CHECKING
+
+import torch
+from .host_pool import as_bytes, HostPool
+
+
+if TYPE_CHECKING:
+    from .host_pool import Extents
+
+
+class Link:
+    """The copies of one device. One stream orders them, and so the reuse of host bytes."""
+
+    def __init__(self, device: torch.device, host_bytes: int) -> None:
+        self.device = device
+        self.pool = HostPool(host_bytes, is_pinned=device.type != "cpu")
+        self._module = torch.get_device_module(device)
+        self._stream = self._module.Stream(device)
+        self._slots: weakref.WeakValueDictionary[int, Slot] = (
+            weakref.WeakValueDictionary()
+        )
+
+    def can_hold(self, value: object) -> bool:
+        return (
+            type(value) is torch.Tensor
+            and value.device == self.device
+            and value.layout == torch.strided
+            and not (value.is_nested or value.is_quantized or value.is_inference())
+            and not (value.is_conj() or value.is_neg())
+            and value.untyped_storage().nbytes() > 0
+        )
+
+    def hold(self, tensor: torch.Tensor, is_checked: bool = True) -> Held:
+        storage = tensor.untyped_storage()
+        slot = self._slots.get(storage._cdata)
+        if slot is None or not slot.stands_for(storage, tensor._version):
+            slot = self._slots[storage._cdata] = Slot(self, storage, tensor._version)
+        return Held(slot, tensor, is_checked)
+
+    def current_stream(self) -> Any:
+        return self._module.current_stream(self.device)
+
+    def copy(
+        self, storage: torch.UntypedStorage, extents: Extents, to_host: bool
+    ) -> Any:
+        """Start it after what the current stream has been given, and return its event."""
+        parts = self.pool.parts(extents)
+        pieces = as_bytes(storage).split([len(part) for part in parts])
+        self._stream.wait_stream(self.current_stream())
+        with self._module.stream(self._stream):
+            for pair in zip(parts, pieces):
+                target, source = pair if to_host else reversed(pair)
+                target.copy_(source, non_blocking=True)
+        return self._stream.record_event()
+
+
+class Slot:
+    """One storage, wherever it is. All tensors that are held in it share it."""
+
+    def __init__(self, link: Link, storage: torch.UntypedStorage, version: int) -> None:
+        self.nbytes = storage.nbytes()
+        self._link, self._version = link, version
+        self._storage: torch.UntypedStorage | None = storage
+        self._original = weakref.ref(storage)
+        self._extents: Extents | None = None
+        # The stream that owns the device's memory, and the event of a copy in flight.
+        self._copy: tuple[Any, Any] | None = None
+
+    def __del__(self) -> None:
+        self._wait()
+        self._link.pool.give_back(self._extents or [])
+
+    def stands_for(self, storage: torch.UntypedStorage, version: int) -> bool:
+        return self._original() is storage and version == self._version
+
+    def send(self) -> None:
+        """If the host has no room for it, it stays."""
+        if self._extents is None and self._storage is not None:
+            self._extents = self._link.pool.take(self.nbytes)
+            if self._extents:
+                self._start_copy(to_host=True)
+
+    def release(self) -> torch.UntypedStorage | None:
+        """Let go of the device's bytes if the host has them, and return them."""
+        if self._extents is None or self._storage is None:
+            return None
+        self._wait()
+        storage, self._storage = self._storage, None
+        return storage
+
+    def fetch(self) -> None:
+        if self._storage is None:
+            self._storage = self._original()  # Something else may have kept it.
+        if self._storage is None:
+            empty = torch.empty(self.nbytes, dtype=torch.uint8, device=self._link.device)
+            self._storage = empty.untyped_storage()
+            self._start_copy(to_host=False)
+
+    def storage(self) -> Any:
+        self.fetch()
+        if self._copy and self._copy[0] != (stream := self._link.current_stream()):
+            stream.wait_event(self._copy[1])
+        self._wait()
+        return self._storage
+
+    def _start_copy(self, to_host: bool) -> None:
+        event = self._link.copy(self._storage, self._extents, to_host)  # type: ignore[arg-type]
+        self._copy = self._link.current_stream(), event
+
+    def _wait(self) -> None:
+        if self._copy:
+            (stream, event), self._copy = self._copy, None
+            stream.wait_event(event)
+
+
+class Held:
+    """What stands in for a tensor. Calling it gives the tensor back."""
+
+    def __init__(self, slot: Slot, tensor: torch.Tensor, is_checked: bool) -> None:
+        self.slot, self._is_checked = slot, is_checked
+        self._view = tensor.storage_offset(), tensor.size(), tensor.stride()
+        # It shares the tensor's version counter and none of its bytes.
+        self._witness, self._version = tensor.detach(), tensor._version
+        self._witness.data = tensor.new_empty(0)
+
+    def __call__(self) -> torch.Tensor:
+        # Autograd leaves this check to whoever gives it hooks.
+        if self._is_checked and self._witness._version != self._version:
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified "
+                f"by an inplace operation: a tensor of size {list(self._view[1])} is at "
+                f"version {self._witness._version}; expected version {self._version}."
+            )
+        return self._witness.new_empty(0).set_(self.slot.storage(), *self._view)
