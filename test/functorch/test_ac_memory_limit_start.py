@@ -102,7 +102,6 @@ class TestStart(MemoryLimitTestCase):
         run = train(outer, [1024] * 4, MemoryLimit(4 * MiB))
         self.assertLessEqual(max(run.peaks), 4 * MiB)
 
-    @torch._functorch.config.patch(donated_buffer=False)
     def test_running_forward_again_leaves_no_trace(self):
         def results(limit):
             model, x = Stateful(), torch.randn(64, 8)
