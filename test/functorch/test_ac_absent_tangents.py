@@ -116,6 +116,7 @@ class TestAbsentTangents(BudgetTestCase):
         )
         self.assertEqual(actual.gradients, expected.gradients, atol=1e-3, rtol=1e-4)
 
+    @slowTest
     def test_compiled_autograd_gets_zeros(self):
         def backward(results):
             with compiled_autograd._enable(torch.compile(backend="aot_eager")):

@@ -133,6 +133,7 @@ class TestCustomOps(BudgetTestCase):
         if use not in ("fills_its_argument", "in_cond"):
             self.assertGreater(step.count_in_backward("run_with_generators"), 0)
 
+    @slowTest
     @parametrize("use", ["torch", subtest("two_results", decorators=[slowTest])])
     def test_inductor_replays_too(self, use):
         model, inputs = Stack(USES[use], depth=2), [torch.randn(64, 16)]

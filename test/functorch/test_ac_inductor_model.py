@@ -36,6 +36,7 @@ def uniform(seeds):
 
 @instantiate_parametrized_tests
 class TestInductorModel(BudgetTestCase):
+    @slowTest
     def test_inductors_channels_last_copies_are_predicted(self):
         model = nn.Sequential(nn.Conv2d(128, 8, 3), nn.ReLU(), nn.Conv2d(8, 8, 3))
         inputs = [torch.randn(4, 128, 64, 64)]
@@ -49,6 +50,7 @@ class TestInductorModel(BudgetTestCase):
         # A copy would add 8 MiB. Without a limit, the workspace is only estimated.
         self.assertEqual(plan.predicted_peak_bytes, measured, rtol=0.1, atol=0)
 
+    @slowTest
     @parametrize(
         "budget,limit", [(1.0, "1GiB"), subtest((0.0, None), decorators=[slowTest])]
     )

@@ -16,6 +16,7 @@ from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
     run_tests,
+    slowTest,
 )
 
 
@@ -50,6 +51,7 @@ class TestMemoryBudget(BudgetTestCase):
             self.assertLessEqual(step.saved_bytes[0], budget * full.saved_bytes[0])
         return step
 
+    @slowTest
     @parametrize("solver", ["dp", "greedy", SOLVER])
     def test_transformer_keeps_no_more_than_the_budget(self, solver):
         model = nn.TransformerEncoderLayer(16, 2, 48, 0.0, batch_first=True)

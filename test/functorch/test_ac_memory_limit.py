@@ -66,6 +66,7 @@ class TestLoops(MemoryLimitTestCase):
         calls.inner, calls.forward = model, lambda x: sum(model(x) for _ in range(3))
         self.assertLessEqual(max(train(calls, [1024] * 4, limit).peaks), 6 * 2**20)
 
+    @slowTest
     def test_wide_tensor_between_two_graphs_is_counted_once(self):
         class LossApart(Model):
             def forward(self, ids):
@@ -203,6 +204,7 @@ Model.forward [0/0]      1       1         1.9 MiB          0%              0"""
         with self.assertRaisesRegex(torch.OutOfMemoryError, "of 24 B cannot be met"):
             train(compiled(depth=1), [8], MemoryLimit("24B"))
 
+    @slowTest
     @parametrize("closure", [False, True])
     def test_refusal_names_the_optimizer_if_that_sets_the_peak(self, closure):
         def run(length=8, **kind):

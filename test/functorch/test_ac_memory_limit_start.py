@@ -164,6 +164,7 @@ class TestStart(MemoryLimitTestCase):
         self.assertGreater(run.peaks[-1], 2.6 * MiB)
         del ballast
 
+    @slowTest
     def test_a_stored_plan_is_checked_against_the_step(self):
         start()
         ballast = torch.empty(MiB, dtype=torch.uint8)
@@ -202,6 +203,7 @@ class TestLeavesTheProcessAlone(MemoryLimitTestCase):
         with torch._dynamo.config.patch(error_on_recompile=True):
             self.assertEqual(train(model, [1024] * 2).peaks[-1], before)
 
+    @slowTest
     @torch._dynamo.config.patch(recompile_limit=1, fail_on_recompile_limit_hit=True)
     def test_plans_take_none_of_the_users_recompiles(self):
         model = torch.compile(Model(depth=2, breaks=True), backend="aot_eager")

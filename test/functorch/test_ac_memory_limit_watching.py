@@ -73,6 +73,7 @@ class TestWatching(MemoryLimitTestCase):
             peaks(limit, step, 3)
         del ballast
 
+    @slowTest
     def test_a_call_outside_the_block_lends_the_limit_no_code(self):
         model, limit, step = self.settled()
         model(tokens(64)).item()
@@ -84,6 +85,7 @@ class TestWatching(MemoryLimitTestCase):
         with torch._dynamo.config.patch(error_on_recompile=True):
             self.assertGreater(peaks(first, step, 1)[0], 3.6 * MiB)
 
+    @slowTest
     def test_graphs_that_first_meet_now_and_then_are_planned_together(self):
         first, second = Model(depth=4), Model(depth=2)
         runs = (
@@ -146,6 +148,7 @@ class TestWatching(MemoryLimitTestCase):
         peaks(limit, lambda: step(False), 4)
         self.assertLessEqual(max(peaks(limit, lambda: step(True), 5)), 4 * MiB)
 
+    @slowTest
     def test_after_the_allocators_error_the_next_step_takes_the_least(self):
         model, limit, step = self.settled()
         with self.assertRaises(torch.OutOfMemoryError), limit:

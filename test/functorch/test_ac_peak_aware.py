@@ -140,6 +140,7 @@ class TestPeakAware(BudgetTestCase):
             plan_and_measure(*WORKLOADS["residual"](), 0.0)
         self.assertIn("'peak_aware'", logs.output[0])
 
+    @slowTest
     def test_tighter_of_budget_and_limit_wins(self):
         workload = WORKLOADS["residual"]()
         low, high = (plan(workload, b)[0].predicted_peak_bytes for b in (0.1, 0.8))

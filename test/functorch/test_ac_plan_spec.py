@@ -17,6 +17,8 @@ from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
     run_tests,
+    slowTest,
+    subtest,
 )
 from torch.utils._pytree import tree_leaves
 
@@ -36,7 +38,7 @@ def given(spec):
 @instantiate_parametrized_tests
 class TestPlanSpec(BudgetTestCase):
     @parametrize("budget", [0.0, 0.5])
-    @parametrize("dynamic", [False, True])
+    @parametrize("dynamic", [False, subtest(True, decorators=[slowTest])])
     def test_a_stored_plan_gives_the_same_step_without_a_search(self, budget, dynamic):
         inputs = batch(6, 100)
         first = train(model(), inputs, budget, dynamic=dynamic)

@@ -97,6 +97,7 @@ class TestPlannedOrder(BudgetTestCase):
             torch.compile(towers)().backward()
         return plans[0], counters["inductor"]["fxgraph_cache_hit"]
 
+    @slowTest
     def test_planned_graph_and_its_unplanned_twin_share_no_code(self):
         with fresh_cache():
             plan, _ = self.compile_and_count_hits(0.0, "peak_aware")

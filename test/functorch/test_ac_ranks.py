@@ -16,7 +16,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch._functorch._activation_checkpointing.plan import register_plan_observer
 from torch.distributed._functional_collectives import all_reduce
-from torch.testing._internal.common_utils import run_tests, TestCase
+from torch.testing._internal.common_utils import run_tests, slowTest, TestCase
 
 
 # Each rank's rows, and the limit.
@@ -70,6 +70,7 @@ def run_rank(rank, folder, _):
 
 @unittest.skipUnless(dist.is_available() and dist.is_gloo_available(), "needs gloo")
 class TestRanks(TestCase):
+    @slowTest
     def test_two_processes_with_unequal_batches(self):
         settings = Settings(threads=1, timeout_s=300)
         with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:

@@ -11,6 +11,7 @@ from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
     run_tests,
+    slowTest,
 )
 from torch.utils.checkpoint import (
     checkpoint,
@@ -148,6 +149,7 @@ class TestRecomputeRules(BudgetTestCase):
         step, expected = run_step(model, inputs, 0.0), run_step(model, inputs)
         self.assertEqual(step.gradients, expected.gradients, atol=0, rtol=0)
 
+    @slowTest
     def test_inductor_saves_only_the_seeds(self):
         model = Stack(RANDOM_OPS["dropout"], depth=2)
         step = run_step(model, self.inputs, 0.0, backend="inductor")

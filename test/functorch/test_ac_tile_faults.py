@@ -105,6 +105,7 @@ class TestTileFaults(BudgetTestCase):
         ):
             train(LanguageModel(), batch(4, 128), 0.0)
 
+    @slowTest
     @parametrize("shape", [(8, 256, 32), (64, 16, 32)])
     def test_steps_of_a_block_come_after_all_that_they_read(self, shape):
         model, found = nn.Sequential(PostNorm(), PostNorm()), []

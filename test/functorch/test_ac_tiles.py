@@ -192,6 +192,7 @@ class TestTiledLosses(TilesTestCase):
         # Neither count of rows divides, and some tiles hold only ignored labels.
         self.assertTiled(LanguageModel(LOSSES[loss]), batch(7, 101))
 
+    @slowTest
     @parametrize("sequences,dynamic", [(1, False), (2, False), (2, True)])
     def test_shifted_logits_are_tiled_by_token(self, sequences, dynamic):
         def loss(logits, labels):
@@ -201,6 +202,7 @@ class TestTiledLosses(TilesTestCase):
         model = LanguageModel(loss)
         self.assertTiled(model, batch(sequences, 700), share=0.1, dynamic=dynamic)
 
+    @slowTest
     @parametrize("loss", POOLED)
     def test_loss_that_pools_rows_before_it_bends(self, loss):
         self.assertNoWholeLogits(LanguageModel(POOLED[loss]))
@@ -237,6 +239,7 @@ class TestTiledLosses(TilesTestCase):
         model.teacher.body = nn.Identity()
         self.assertNoWholeLogits(model)
 
+    @slowTest
     @parametrize("ahead", [0, 32])
     def test_two_heads(self, ahead):
         self.assertNoWholeLogits(TwoHeads(ahead))
@@ -250,6 +253,7 @@ class TestTiledLosses(TilesTestCase):
         model.head.weight = model.table.weight
         self.assertTiled(model, batch(4, 128))
 
+    @slowTest
     @parametrize("scaled", [False, True])
     def test_tied_gradients_are_added_without_a_table_more(self, scaled):
         model, inputs = LanguageModel(), batch(1, 16)
@@ -329,6 +333,7 @@ class TestTiles(TilesTestCase):
 
         self.assertTiled(Overwrites(512, 2), [torch.randn(1024, 512)], share=0.2)
 
+    @slowTest
     def test_backward_reads_a_dynamic_stride_of_a_recomputed_tensor(self):
         class Overwrites(nn.Sequential):
             def forward(self, x, labels):
@@ -350,6 +355,7 @@ class TestTiles(TilesTestCase):
         )
         self.assertTiled(model, batch(4, 128))
 
+    @slowTest
     def test_only_as_far_as_the_limit_needs(self):
         model, inputs = LanguageModel(), batch(8, 256)
         default = train(model, inputs, 1.0).peak_bytes
@@ -412,6 +418,7 @@ class TestTiles(TilesTestCase):
             counter.get_total_flops(), eager + plan.summary.recomputed_flops
         )
 
+    @slowTest
     @config.patch(enable_autograd_cache=True, activation_memory_budget=0.1)
     @config.patch(activation_memory_budget_solver="peak_aware")
     @torch._inductor.config.patch(fx_graph_cache=True)

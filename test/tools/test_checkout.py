@@ -18,6 +18,7 @@ from tool_fixtures import (
     ToolTestCase,
 )
 
+from torch.testing._internal.common_utils import slowTest
 from torch_knapsack.checkout import Checkout
 from torch_knapsack.errors import ToolError
 from torch_knapsack.git import Git
@@ -147,6 +148,7 @@ class TestCheckout(ToolTestCase):
     def test_directory_inside_a_checkout_is_refused(self):
         self.assertRefused("not the top of a git", Checkout, self.root / "torch")
 
+    @slowTest
     def test_either_command_recovers_from_a_kill_at_any_step(self):
         applied = self.after_git_am()
         self.checkout.apply(self.old)

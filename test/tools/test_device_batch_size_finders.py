@@ -7,11 +7,12 @@ from pytorch_lightning.utilities.memory import is_oom_error
 
 import torch
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
-from torch.testing._internal.common_utils import run_tests
+from torch.testing._internal.common_utils import run_tests, slowTest
 from torch.utils.memory_limit import MemoryLimit
 
 
 class TestBatchSizeFinders(MemoryLimitTestCase):
+    @slowTest
     def test_accelerate_finds_a_batch_that_trains_as_if_it_came_first(self, device):
         # On a GPU, large enough to dwarf workspaces and the allocator's rounding.
         rows = 1024 if device == "cpu" else 2**19

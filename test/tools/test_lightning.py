@@ -121,7 +121,7 @@ class TestLightning(MemoryLimitTestCase):
         "task,options",
         [
             subtest((Task, dict(accumulate_grad_batches=2)), "accumulation"),
-            subtest((ManualTask, {}), "manual"),
+            subtest((ManualTask, {}), "manual", [slowTest]),
             subtest((Task, dict(precision="bf16-mixed")), "mixed", [slowTest]),
             subtest((Task, dict(strategy="ddp")), "ddp", [slowTest]),
         ],

@@ -9,6 +9,7 @@ import zipfile
 
 from tool_fixtures import commit, copy_real_torch, ROOT, snapshot, ToolTestCase, write
 
+from torch.testing._internal.common_utils import slowTest
 from torch_knapsack.git import Git
 from torch_knapsack.patchset import PatchSet
 
@@ -69,6 +70,7 @@ class TestPackaging(ToolTestCase):
         self.pip("install", "--target", self.target, built)
         self.check_round_trip()
 
+    @slowTest
     def test_works_from_a_git_url(self):
         git = Git(self.source)
         git("init")

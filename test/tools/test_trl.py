@@ -94,7 +94,7 @@ class TestTRL(MemoryLimitTestCase):
         "kind,options",
         [
             subtest(("SFT", {}), "sft"),
-            subtest(("DPO", dict(lora=True)), "dpo_lora"),
+            subtest(("DPO", dict(lora=True)), "dpo_lora", [slowTest]),
             subtest(("GRPO", {}), "grpo", [slowTest]),
             subtest(("GRPO", dict(lora=True, beta=0.1)), "grpo_lora", [slowTest]),
             subtest(("DPO", {}), "dpo", [slowTest]),

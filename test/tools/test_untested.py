@@ -139,6 +139,7 @@ class TestSelfCheck(ToolTestCase):
         self.assertTrue(self.sources() == stock)
 
     @slowTest
+    @slowTest
     def test_torch_that_imports_but_lacks_the_fixes_fails(self):
         # Stock PyTorch draws a dropout mask again when it recomputes one.
         series = make_series(self.tmp / "series", [{"torch/unused.py": b"x = 1\n"}])

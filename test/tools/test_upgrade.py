@@ -11,6 +11,7 @@ import zipfile
 
 from tool_fixtures import commit, copy_real_torch, ROOT, snapshot, ToolTestCase
 
+from torch.testing._internal.common_utils import slowTest
 from torch_knapsack import wheel
 from torch_knapsack.checkout import Checkout
 from torch_knapsack.git import Git, GitError
@@ -76,6 +77,7 @@ class TestUpgrade(ToolTestCase):
     def test_install_upgrades_with_one_apply_and_reverts_to_stock(self):
         self.check_upgrade(Install, "--site")
 
+    @slowTest
     def test_checkout_upgrades_with_one_apply_and_reverts_to_stock(self):
         git = Git(self.root)
         git("init", "--template=")
