@@ -58,7 +58,8 @@ class TestHostPool(TestCase):
                     part.fill_(value)
             else:
                 extents, nbytes = taken.pop(old := rng.choice(list(taken)))
-                self.assertEqual(torch.cat(pool.parts(extents)).tolist(), [old] * nbytes)
+                expected = torch.full((nbytes,), old, dtype=torch.uint8)
+                self.assertTrue(torch.cat(pool.parts(extents)).equal(expected))
                 pool.give_back(extents)
         self.assertLessEqual(pool.held_bytes, 1_000_000)
 

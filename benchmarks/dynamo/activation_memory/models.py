@@ -34,6 +34,7 @@ class _Options(NamedTuple):
     layers: int | None
     small_vocabulary: int
     length: int | None
+    is_1b: bool
 
 
 class _Loss(nn.Module):
@@ -90,9 +91,9 @@ def _llama32(options: _Options) -> Benchmark:
 
 
 def _llama3_config(options: _Options) -> dict[str, Any]:
-    """The full size is Llama 3 8B."""
+    """The full size is Llama 3 8B, and the size "1b" Llama 3.2 1B."""
     full = options.full
-    return {
+    config = {
         "num_hidden_layers": options.layers or (32 if full else 8),
         "hidden_size": 4096 if full else 128,
         "intermediate_size": 14336 if full else 448,
@@ -101,6 +102,10 @@ def _llama3_config(options: _Options) -> dict[str, Any]:
         "vocab_size": 128256 if full else _REAL_VOCABULARY,
         "use_cache": False,
     }
+    if options.is_1b:
+        config |= {"hidden_size": 2048, "intermediate_size": 8192}
+        config |= {"num_hidden_layers": options.layers or 16, "tie_word_embeddings": True}
+    return config
 
 
 def _llama_long(options: _Options) -> Benchmark:
@@ -334,13 +339,13 @@ def build(
     """
     if name not in MODELS:
         raise ValueError(f"unknown model {name!r}; choose from {', '.join(MODELS)}")
-    if size not in SIZES:
+    if size not in (*SIZES, "1b"):
         raise ValueError(f"unknown size {size!r}; choose from {', '.join(SIZES)}")
     builder, _ = MODELS[name]
     batch_size = batch_size or default_batch_size(name, size)
     torch.manual_seed(0)
     vocabulary = 256 if size == "small" else _REAL_VOCABULARY
-    options = _Options(size == "full", batch_size, dropout, layers, vocabulary, length)
+    options = _Options(size in ("full", "1b"), batch_size, dropout, layers, vocabulary, length, size == "1b")
     with torch.device(device):
         benchmark = builder(options)
     benchmark.model.train()

@@ -17,8 +17,8 @@ import torch
 from torch import fx
 from torch.fx.experimental.proxy_tensor import is_sym_node
 from torch.utils._ordered_set import OrderedSet
-from ..analysis.flops import is_costly
-from ..analysis.ops import mutates
+from ..analysis.flops import count_flops, is_costly
+from ..analysis.ops import mutates, op_packet, shape_hint
 from ..analysis.phases import closure
 from ..analysis.sizes import as_size, shape_of
 from ..analysis.values import DECIDES, EARLY, is_checkpointed, is_saveable
@@ -32,6 +32,8 @@ if TYPE_CHECKING:
     from .program import Program
 
 
+aten = torch.ops.aten
+
 # A result that is this many times smaller than its source, such as a softmax's
 # denominator over a vocabulary, costs less to keep than to work out again.
 _STATISTIC = 256
@@ -40,6 +42,12 @@ _FAR = 4
 # A place this many times as wide as those on both sides, as between a teacher's head
 # and its student's, is no bottleneck.
 _SPIKE = 8
+# Nor is one this many times as wide, as inside a gated MLP, unless a costly step beside it
+# makes much more, as attention's scores are.
+_INNER = 3
+# A matmul is thin if its least size is so many times below the next, and its FLOPs below
+# those of one among so many costly steps on either side.
+_THIN, _NEAR = 16, 4
 
 
 @dataclass(eq=False)
@@ -75,6 +83,26 @@ def _totals(
     )
 
 
+def _is_thin(step: fx.Node) -> bool:
+    if op_packet(step) not in (aten.mm, aten.addmm):
+        return False
+    left, right = (shape_hint(x.meta["val"]) for x in step.args[-2:])  # type: ignore[union-attr]
+    least, middle, _ = sorted((*left, right[1]))
+    return _THIN * least <= middle
+
+
+def _costly_places(steps: Sequence[fx.Node]) -> list[int]:
+    """Those of the costly steps, without an adapter's or a router's beside larger ones."""
+    places = [index for index, step in enumerate(steps) if is_costly(step)]
+    flops = [count_flops(steps[place]) for place in places]
+    return [
+        place
+        for at, place in enumerate(places)
+        if not _is_thin(steps[place])
+        or _THIN * flops[at] > max(flops[max(at - _NEAR, 0) : at + _NEAR + 1])
+    ]
+
+
 def _bottlenecks(
     program: Program,
     steps: Sequence[fx.Node],
@@ -87,7 +115,7 @@ def _bottlenecks(
     A result counts less the further it goes, so that a skip connection does not hide
     the bottlenecks under it.
     """
-    costly = [index for index, step in enumerate(steps) if is_costly(step)]
+    costly = _costly_places(steps)
 
     def weight(value: fx.Node) -> int:
         span = spans[value]
@@ -116,7 +144,9 @@ def _bottlenecks(
     for count in (1, 2):
         for at in range(1, len(widths) - count):
             beside = max(widths[at - 1], widths[at + count])
-            if min(widths[at : at + count]) > _SPIKE * beside:
+            inner, end = widths[at : at + count], [*places, len(steps)][at + count]
+            made = max(width[i] for i in costly if places[at - 1] < i <= end)
+            if min(inner) > (_SPIKE if made > 2 * max(inner) else _INNER) * beside:
                 spikes.update(places[at : at + count])
     places = [place for place in places if place not in spikes]
     # Nothing moves past a write.
