@@ -86,7 +86,7 @@ check-release: check-series
 	$(MAKE) test-slow TORCH=$(NEWEST)
 	$(MAKE) test-mock-gpu TORCH=$(OLDEST)
 	$(MAKE) test-mock-gpu TORCH=$(NEWEST) SLOW=1 MOCK=--skip-triton ARGS="-k slow_test"
-	$(MAKE) check-cuda DEVICE=cpu PYTHON=build/venv-$(OLDEST)/bin/python ARGS="--only gpt2"
+	$(MAKE) check-cuda DEVICE=cpu PYTHON=build/venv-$(OLDEST)/bin/python ARGS="--only gpt2 --minutes 30"
 
 # Uses the PyTorch of $(PYTHON) as it is installed, and sets nothing up.
 check-cuda:

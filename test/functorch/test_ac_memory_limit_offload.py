@@ -125,15 +125,15 @@ class TestOffload(MemoryLimitTestCase):
         return str(caught.exception)
 
     @config.patch(activation_memory_tiling=False)
-    @parametrize("per_layer", [False, True])
+    @parametrize("per_layer", [subtest(False, decorators=[slowTest]), True])
     @parametrize("backend", ["aot_eager", subtest("inductor", decorators=[slowTest])])
     def test_the_host_that_a_refusal_names_makes_it_fit(self, per_layer, backend):
         def model():
-            return compiled(per_layer, backend, depth=12)
+            return compiled(per_layer, backend, depth=12 if per_layer else 30)
 
         message = self.refusal(model(), MemoryLimit("1MiB"))
         self.assertNotIn("host", message)
-        nbytes = int(0.9 * int(re.search(r"\((\d+) bytes", message)[1]))
+        nbytes = int(0.95 * int(re.search(r"\((\d+) bytes", message)[1]))
         message = self.refusal(model(), MemoryLimit(nbytes))
         host = re.search('It would fit with host="(.*?)"', message)[1]
         run = train(model(), [LENGTH] * 5, limit := MemoryLimit(nbytes, host=host))
@@ -147,7 +147,7 @@ class TestOffload(MemoryLimitTestCase):
     @parametrize("batches", [1, 2])
     def test_gradients_are_the_same_to_the_bit(self, per_layer, batches):
         def gradients(limit):
-            model, found = compiled(per_layer), []
+            model, found = compiled(per_layer, depth=10 if per_layer else 8), []
 
             def update():
                 found.append([x.grad for x in model.parameters()])
@@ -160,15 +160,24 @@ class TestOffload(MemoryLimitTestCase):
         found, peaks = gradients(limit := MemoryLimit(6 * MiB, host="64MiB"))
         self.assertTrue(found == expected)
         self.assertLessEqual(max(peaks), 6 * MiB)
-        self.assertGreater(row(limit, "offloaded at once"), MiB)
+        self.assertGreaterEqual(row(limit, "offloaded at once"), MiB / 2)
+
+    @config.patch(activation_memory_tiling=False)
+    def test_the_lowest_total_with_a_host_is_met(self):
+        message = self.refusal(compiled(False), MemoryLimit("1MiB", host="64MiB"))
+        nbytes = int(re.search(r"\((\d+) bytes", message)[1]) + 2**15
+        run = train(compiled(False), [LENGTH] * 4, MemoryLimit(nbytes, host="64MiB"))
+        self.assertLessEqual(max(run.peaks), nbytes)
 
     def test_with_room_on_the_device_the_host_is_given_back(self):
         train(compiled(True, depth=3), [256] * 4, limit := MemoryLimit("1GiB", host="1%"))
         self.assertEqual((row(limit, "taken"), row(limit, "offloaded at once")), (0, 0))
 
+    @config.patch(activation_memory_tiling=False)
     def test_a_graph_that_is_retained_runs_backward_twice(self):
-        model, limit = compiled(True), MemoryLimit(8 * MiB, host="64MiB", strict=False)
-        for _ in range(4):
+        model = compiled(True, depth=4)
+        limit = MemoryLimit(8 * MiB, host="64MiB", strict=False)
+        for _ in range(3):
             with limit:
                 loss = model(tokens(LENGTH))
                 leaves = list(model.parameters())

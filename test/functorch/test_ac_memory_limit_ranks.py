@@ -23,13 +23,13 @@ from torch.utils.memory_limit import MemoryLimit
 LIMIT = 4 * 2**20
 
 
-def ddp(compiles):
-    model = DistributedDataParallel(Model(depth=3), bucket_cap_mb=0.03)
+def ddp(compiles, depth=3):
+    model = DistributedDataParallel(Model(depth=depth), bucket_cap_mb=0.03)
     return torch.compile(model, backend="aot_eager", disable=not compiles)
 
 
-def fsdp2(compiles):
-    model, mesh = Model(depth=3), dist.init_device_mesh("cpu", (2,))
+def fsdp2(compiles, depth=3):
+    model, mesh = Model(depth=depth), dist.init_device_mesh("cpu", (2,))
     for layer in model.layers if compiles else ():
         layer.compile(backend="aot_eager")
     for module in (*model.layers, model):
@@ -41,6 +41,14 @@ def unequal_batches(build, rank):
     lengths = [(1024, 640)[rank]] * 5
     expected = train(build(False), lengths)
     return expected, train(build(True), lengths, MemoryLimit(LIMIT))
+
+
+@config.patch(activation_memory_tiling=False)
+def offloading(build, rank):
+    """The layers' inputs alone would take half of the limit."""
+    expected = train(build(True, depth=16), [2048] * 5)
+    limit = MemoryLimit(2 * LIMIT, host="16MiB")
+    return expected, train(build(True, depth=16), [2048] * 5, limit), str(limit)
 
 
 def one_cannot_fit(rank):
@@ -67,6 +75,8 @@ def run_rank(rank, folder, _):
     works = {
         "ddp": functools.partial(unequal_batches, ddp),
         "fsdp2": functools.partial(unequal_batches, fsdp2),
+        "ddp with a host": functools.partial(offloading, ddp),
+        "fsdp2 with a host": functools.partial(offloading, fsdp2),
         "refusal": one_cannot_fit,
         "per_graph": limit_per_graph,
     }
@@ -96,6 +106,12 @@ class TestRanks(TestCase):
                     self.assertEqual(run.losses, expected.losses, atol=0, rtol=1e-5)
                 self.assertGreater(max(first[name][0].peaks), LIMIT)
                 self.assertGreater(first[name][1].peaks[-1], 0.8 * LIMIT)
+            with self.subTest(f"{name} offloads"):
+                key = f"{name} with a host"
+                for expected, run, table in (first[key], second[key]):
+                    self.assertLessEqual(max(run.peaks), 2 * LIMIT)
+                    self.assertEqual(run.losses, expected.losses, atol=0, rtol=0)
+                    self.assertRegex(table, r"offloaded at once +[\d.]+ MiB")
         with self.subTest("all raise if one cannot fit"):
             self.assertRegex(second["refusal"], "^MemoryLimit of 1.0 MiB cannot be met")
             self.assertEqual(first["refusal"], f"On rank 1: {second['refusal']}")

@@ -87,19 +87,22 @@ class TestLauncher(unittest.TestCase):
 
     def test_options_describe_the_card(self):
         code = """if True:
-            import mock_gpu, torch
+            import mock_gpu, os, torch
             print(torch.cuda.device_count(), *torch.cuda.mem_get_info())
             x = torch.empty(1, 1, 64, 64, dtype=torch.half, device="cuda")
             x.requires_grad_()
             print(torch.nn.functional.scaled_dot_product_attention(x, x, x).grad_fn.name())
             before = mock_gpu.launches()
             torch.compile(lambda x: x.sin().cos())(x)
-            print(mock_gpu.launches() - before)
+            print(mock_gpu.launches() - before, torch.cuda.get_device_name())
+            print(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") >> 30)
         """
         card = "--memory 3GiB --context 1GiB --devices 3 --attention flash"
+        card += " --name X1 --host 900GiB"
+        attention = "ScaledDotProductFlashAttentionBackward0"
         self.assertEqual(
             self.output(*card.split(), "--skip-triton", "-c", code),
-            f"3 {2 * GiB} {3 * GiB} ScaledDotProductFlashAttentionBackward0 0".split(),
+            f"3 {2 * GiB} {3 * GiB} {attention} 1 X1 900".split(),
         )
 
 

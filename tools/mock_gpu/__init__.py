@@ -11,22 +11,19 @@ cuDNN's ops only allocate their results, and there is no NCCL and no CUDA graph.
 """
 
 import ctypes
+import functools
 
 
-def _counter(name: str) -> ctypes.c_long:
-    return ctypes.c_long.in_dll(ctypes.CDLL("libcuda.so.1"), f"mock_gpu_{name}")
+@functools.cache
+def _launches() -> ctypes.c_long:
+    return ctypes.c_long.in_dll(ctypes.CDLL("libcuda.so.1"), "mock_gpu_launches")
 
 
 def launches() -> int:
     """How many kernels this process has launched."""
-    return _counter("launches").value
+    return _launches().value
 
 
 def count_launch() -> None:
     """For a kernel that the mock stands in for in Python."""
-    _counter("launches").value += 1
-
-
-def most_pinned_bytes() -> int:
-    """The most host memory that this process has had pinned at once."""
-    return _counter("most_pinned_bytes").value
+    _launches().value += 1

@@ -384,17 +384,13 @@ CUresult cuMemGetAllocationGranularity(
   return CUDA_SUCCESS;
 }
 
-// Pinned memory takes RAM only where the process itself writes to it.
-static size_t pinned_bytes;
-// Python reads this.
-atomic_long mock_gpu_most_pinned_bytes;
-
 long sysconf(int name) {
   long (*real)(int) = (long (*)(int))dlsym(RTLD_NEXT, "sysconf");
   size_t host_bytes = name == _SC_PHYS_PAGES ? setting("MOCK_GPU_HOST_BYTES") : 0;
   return host_bytes ? (long)host_bytes / real(_SC_PAGESIZE) : real(name);
 }
 
+// Pinned memory takes RAM only where the process itself writes to it.
 cudaError_t cudaHostAlloc(void** pointer, size_t bytes, unsigned flags) {
   bytes = bytes ? bytes : 1;
   int kind = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
@@ -404,9 +400,6 @@ cudaError_t cudaHostAlloc(void** pointer, size_t bytes, unsigned flags) {
   }
   pthread_mutex_lock(&memory_lock);
   insert(&pinned_blocks, (Block){*pointer, bytes, 0, HOST, NULL});
-  if ((long)(pinned_bytes += bytes) > mock_gpu_most_pinned_bytes) {
-    mock_gpu_most_pinned_bytes = pinned_bytes;
-  }
   pthread_mutex_unlock(&memory_lock);
   return cudaSuccess;
 }
@@ -423,9 +416,6 @@ static size_t pinned_block_bytes(const void* pointer) {
 cudaError_t cudaFreeHost(void* pointer) {
   size_t bytes = pinned_block_bytes(pointer);
   release(&pinned_blocks, pointer);
-  pthread_mutex_lock(&memory_lock);
-  pinned_bytes -= bytes;
-  pthread_mutex_unlock(&memory_lock);
   munmap(pointer, bytes);
   return cudaSuccess;
 }

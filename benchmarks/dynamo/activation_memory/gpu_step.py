@@ -7,6 +7,7 @@ Nothing here needs values, so it runs on a mock driver too.
 import argparse
 import contextlib
 import os
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,9 +17,6 @@ from common import arms, by_hand, measure
 
 import torch
 import torch.nn.functional as F
-
-
-EXPERT = arms.Arm(checkpoint=True, sliced_loss=True)
 
 
 class Case(NamedTuple):
@@ -35,6 +33,8 @@ class Case(NamedTuple):
 class Figures(NamedTuple):
     allocated_bytes: int
     reserved_bytes: int
+    pinned_bytes: int
+    seconds: float
     # Only a mock driver counts these.
     launches: int | None
 
@@ -42,7 +42,6 @@ class Figures(NamedTuple):
 def add_arguments(parser: argparse.ArgumentParser, whole: bool = False) -> None:
     add = parser.add_argument
     add("--layers", type=common.positive_int)
-    add("--limit", default="90%")
     add("--host", help="pinned memory to offload to, such as 128GiB")
     add("--backend", choices=("aot_eager", "inductor"), default="inductor")
     add("--lora-dropout", type=common.fraction, default=0.0)
@@ -54,13 +53,13 @@ def add_arguments(parser: argparse.ArgumentParser, whole: bool = False) -> None:
     )
 
 
-def memory_limit(args: argparse.Namespace) -> Any:
+def memory_limit(limit: int | str, host: str | None, strict: bool = True) -> Any:
     from torch.utils.memory_limit import MemoryLimit
 
     if not torch.cuda.is_available():
         raise common.UsageError("this command needs a CUDA device, or the mock of one")
     try:
-        return MemoryLimit(args.limit, host=args.host)
+        return MemoryLimit(limit, host=host, strict=strict)
     except ValueError as error:
         raise common.UsageError(error) from None
 
@@ -82,6 +81,7 @@ class Training:
         arm: arms.Arm,
         limit: Any = None,
         around_forward: Callable[[], Any] = contextlib.nullcontext,
+        liger: bool = False,
     ) -> None:
         default_dtype = torch.get_default_dtype()
         torch.set_default_dtype(torch.bfloat16)
@@ -94,24 +94,35 @@ class Training:
         for module in step.model.modules():
             if isinstance(module, torch.nn.Dropout):
                 module.p = case.lora_dropout
+        net: Any = step.model.net
+        net.set_attn_implementation(models.attention_without_masks())
+        head = _ligers_head(net) if liger else None
         by_hand.apply(step, arm)
-        self._loss = _loss_function(step, arm.backend, case.whole)
+        self._loss = _loss_function(step, arm.backend, case.whole, head)
+        # Of all layers, in bfloat16.
+        self.input_bytes = len(net.model.layers) * 2 * net.config.hidden_size
+        self.input_bytes *= case.batch_size * case.length
         self._optimizer = torch.optim.AdamW(step.trained(), fused=True)
         self._limit = limit or contextlib.nullcontext()
         self._around_forward = around_forward
 
     def step(self) -> Figures:
         torch.cuda.reset_peak_memory_stats()
-        before = _launches()
+        torch.cuda.reset_peak_host_memory_stats()
+        torch.cuda.synchronize()
+        before, start = _launches(), time.perf_counter()
         with self._limit:
             with self._around_forward():
                 loss = self._loss()
             loss.backward()
             self._optimizer.step()
             self._optimizer.zero_grad()
+        torch.cuda.synchronize()
         return Figures(
             torch.cuda.max_memory_allocated(),
             torch.cuda.max_memory_reserved(),
+            torch.cuda.host_memory_stats().get("allocated_bytes.peak", 0),
+            time.perf_counter() - start,
             None if before is None else (_launches() or 0) - before,
         )
 
@@ -122,17 +133,29 @@ class Training:
         return counted.flops
 
 
-def _loss_function(step: arms.Step, backend: str, whole: bool) -> Callable[[], Any]:
+def _ligers_head(net: Any) -> Callable[..., torch.Tensor]:
+    """It also puts Liger's kernels into the layers."""
+    from liger_kernel import transformers as liger  # type: ignore[import-not-found]
+
+    liger.apply_liger_kernel_to_llama(fused_linear_cross_entropy=False, model=net)
+    loss = liger.LigerFusedLinearCrossEntropyLoss()
+    return lambda x, labels: loss(net.lm_head.weight, x.flatten(0, 1), labels.flatten())
+
+
+def _loss_function(
+    step: arms.Step, backend: str, whole: bool, own_head: Callable[..., Any] | None
+) -> Callable[[], Any]:
     net: Any = step.model.net
-    net.set_attn_implementation(models.attention_without_masks())
     ids, labels = step.args
 
-    def head(hidden: torch.Tensor) -> torch.Tensor:
+    def plain_head(hidden: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         logits = net.lm_head(hidden).float()
         return F.cross_entropy(logits.flatten(0, 1), labels.flatten())
 
+    head = own_head or plain_head
+
     def loss() -> torch.Tensor:
-        return head(net.model(ids).last_hidden_state)
+        return head(net.model(ids).last_hidden_state, labels)
 
     if backend == "eager":
         return loss
@@ -142,6 +165,10 @@ def _loss_function(step: arms.Step, backend: str, whole: bool) -> Callable[[], A
         module.compile(backend=backend)
     head = torch.compile(head, backend=backend)
     return loss
+
+
+def print_row(*cells: object) -> None:
+    print(f"| {' | '.join(map(common.cell, cells))} |", flush=True)
 
 
 def gib(nbytes: int) -> str:

@@ -1,132 +1,107 @@
-"""Predict the longest sequence that a LoRA step of Llama 3 8B fits into a card.
+"""Find the longest sequence that a LoRA step of Llama 3 8B's shape fits into a card.
 
-Nothing runs: the model is made of fake tensors, in bfloat16, with the CPU's kernels. An
-eager arm's bytes are counted as its ops are called, and a compiled arm's are its plan's.
-Weights, and AdamW's state for the adapters, are added to both.
+Each trial trains on CUDA, or on a mock of it, and reads the allocator's peak. With
+--length there is no search, and each arm is tried at that length.
 """
 
 import argparse
+import functools
 import math
 import sys
-import weakref
+import warnings
 from collections.abc import Callable
-from typing import Any
 
 import common
-import models
-import planning
-from common import arms, by_hand, UsageError
+import gpu_step
+from common import arms, UsageError
+from gpu_step import gib
 
 import torch
-from torch._functorch import partitioners
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 
-_ARMS = (
-    arms.Arm(),
-    arms.Arm(checkpoint=True),
-    arms.Arm(checkpoint=True, sliced_loss=True),
-    arms.Arm("aot_eager", solver="peak_aware", budget=0.0),
-)
+_EXPERT = arms.Arm(checkpoint=True, sliced_loss=True)
+_RIVALS = {
+    "checkpoint": (arms.Arm(checkpoint=True), False),
+    "expert": (_EXPERT, False),
+    "expert_save_on_cpu": (_EXPERT, True),
+}
+_OURS = "memory_limit"
 _TOKENS = 1024  # Lengths are multiples of this.
 
 
-class _LiveBytes(TorchDispatchMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.live = self.peak = 0
-        self.seen: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-
-    def _free(self, nbytes: int) -> None:
-        self.live -= nbytes
-
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        def storages(values: Any) -> list[torch.UntypedStorage]:
-            return [
-                t.untyped_storage() for t in tree_leaves(values) if torch.is_tensor(t)
-            ]
-
-        self.seen.update(storages((args, kwargs)))
-        result = func(*args, **(kwargs or {}))
-        for storage in storages(result):
-            if storage not in self.seen:
-                self.seen.add(storage)
-                self.live += storage.nbytes()
-                weakref.finalize(storage, self._free, storage.nbytes())
-        self.peak = max(self.peak, self.live)
-        return result
-
-
-def total_bytes(arm: arms.Arm, tokens: int, layers: int | None) -> int:
-    torch.set_default_dtype(torch.bfloat16)
-    with FakeTensorMode(allow_non_fake_inputs=True):
-        step = models.build_step("lora", "full", 1, layers=layers, length=tokens)
-        torch.set_default_dtype(torch.float32)
-        model: Any = step.model
-        model.net.set_attn_implementation(models.attention_without_masks())
-        held = sum(t.nbytes for t in step.tensors()) + 8 * sum(
-            t.numel() for t in step.trained()
-        )
-        by_hand.apply(step, arm)
-        if arm.backend == "eager":
-            with _LiveBytes() as counted:
-                step.loss().backward()
-            return held + counted.peak
-        with common.planning.configured(arm) as planned:
-            planning.on_joint_graph(
-                step.loss, partitioners.min_cut_rematerialization_partition
-            )
-        return held + planned.plans[0].predicted_peak_bytes
-
-
-def longest(bytes_at: Callable[[int], int], card_bytes: int) -> tuple[int, int]:
-    """The most multiples of ``_TOKENS`` found to fit, to 1%, and their bytes."""
-    low, high = (1, bytes_at(_TOKENS)), (8, bytes_at(8 * _TOKENS))
-    if low[1] > card_bytes:
-        return 0, low[1]
-    best = high if high[1] <= card_bytes else low
-    too_long = math.inf if best is high else high[0]
+def longest(bytes_at: Callable[[int], float], card_bytes: int) -> int:
+    """The most multiples of ``_TOKENS`` found to fit, to 1%. Bytes may be infinite."""
+    known = [(count, bytes_at(count * _TOKENS)) for count in (1, 8)]
     while True:
+        fits = max((n for n, nbytes in known if nbytes <= card_bytes), default=0)
+        fails = min((n for n, nbytes in known if nbytes > card_bytes), default=math.inf)
+        if (least := int(1.01 * fits) + 1) >= fails:
+            return fits * _TOKENS
         # Bytes are nearly linear in the length, so a secant takes few steps.
-        slope = max((high[1] - low[1]) / (high[0] - low[0]), 1)
-        guess = int(min(high[0] + (card_bytes - high[1]) / slope, too_long - 1))
-        if too_long < math.inf:
-            guess = max(guess, int(1.01 * best[0]) + 1)
-        if guess >= too_long or guess <= 1.01 * best[0]:
-            return best[0] * _TOKENS, best[1]
-        low, high = high, (guess, bytes_at(guess * _TOKENS))
-        if high[1] <= card_bytes:
-            best = high
-        else:
-            too_long = guess
+        (a, a_bytes), (b, b_bytes) = known[-2:]
+        slope = (b_bytes - a_bytes) / (b - a)
+        guess = b + (card_bytes - b_bytes) / slope if 0 < slope < math.inf else math.inf
+        if guess >= fails:
+            guess = min((fits + fails) / 2, 2 * fits)
+        count = max(int(guess), least)
+        known.append((count, bytes_at(count * _TOKENS)))
+
+
+def _trial(args: argparse.Namespace, name: str, length: int) -> gpu_step.Figures | None:
+    """The most of any step, or None if the allocator refuses."""
+    case = gpu_step.Case("lora", 1, length, "full", args.layers, args.whole, args.lora_dropout)
+    # Rivals need a step with the optimizer's state, and we one that is planned.
+    if name == _OURS:
+        limit = gpu_step.memory_limit(args.memory, args.host, strict=False)
+        training, steps = gpu_step.Training(case, arms.Arm(args.backend), limit), 4
+    elif _RIVALS[name][1]:
+        on_host = functools.partial(torch.autograd.graph.save_on_cpu, pin_memory=True)
+        training, steps = gpu_step.Training(case, _EXPERT, around_forward=on_host), 2
+    else:
+        training, steps = gpu_step.Training(case, _RIVALS[name][0]), 2
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "MemoryLimit")
+            found = [training.step()._replace(launches=0) for _ in range(steps)]
+    except torch.OutOfMemoryError:
+        return None
+    return gpu_step.Figures(*map(max, zip(*found)))
 
 
 def main(argv: list[str]) -> int:
     from torch._functorch._activation_checkpointing.peak_limit import parse_bytes
 
     parser = argparse.ArgumentParser(prog="run.py longest", description=__doc__)
-    parser.add_argument("--memory", default="80GB", help="default: 80GB")
-    parser.add_argument("--layers", type=common.positive_int)
+    add, names = parser.add_argument, [*_RIVALS, _OURS]
+    add("--memory", default="80GB", help="default: 80GB")
+    add("--only", nargs="+", choices=names, default=names)
+    add("--length", type=common.positive_int)
+    gpu_step.add_arguments(parser, whole=True)
     args = parser.parse_args(argv)
-    common.check_solvers(["peak_aware"])
     try:
         card_bytes = parse_bytes(args.memory)
     except ValueError as error:
         raise UsageError(f"--memory: {error}") from error
+    host_bytes = gpu_step.memory_limit(args.memory, args.host)._host_bytes or math.inf
 
-    rows = []
-    for arm in _ARMS:
+    header = ["arm", "tokens", "allocated GiB", "reserved GiB", "pinned GiB", "fits"]
+    print(common.markdown_table(header, []))
+    for name in args.only:
 
-        def bytes_at(tokens: int, arm: arms.Arm = arm) -> int:
-            nbytes = total_bytes(arm, tokens, args.layers)
-            print(f"{arm}, {tokens} tokens: {nbytes / 1e9:.1f} GB", file=sys.stderr)
-            return nbytes
+        @functools.cache
+        def trial(length: int, name: str = name) -> gpu_step.Figures | None:
+            print(f"{name}, {length} tokens", file=sys.stderr, flush=True)
+            # A step that runs out of memory leaves tensors behind.
+            work = functools.partial(_trial, args, name, length)
+            return common.isolation.run_isolated(work, arms.Settings())
 
-        tokens, nbytes = longest(bytes_at, card_bytes)
-        rows.append([str(arm), f"{tokens:,}", f"{nbytes / 1e9:.1f}"])
-    print(common.markdown_table(["arm", "predicted tokens", "predicted GB"], rows))
+        def bytes_at(length: int) -> float:
+            figures = trial(length)
+            is_out = figures is None or figures.pinned_bytes > host_bytes
+            return math.inf if is_out else figures.allocated_bytes
+
+        length = args.length or longest(bytes_at, card_bytes) or _TOKENS
+        sizes = map(gib, figures[:3]) if (figures := trial(length)) else ["", "", ""]
+        fits = "yes" if bytes_at(length) <= card_bytes else "no"
+        gpu_step.print_row(name, f"{length:,}", *sizes, fits)
     return 0

@@ -3,7 +3,8 @@
     python run.py --training --accuracy --backend aot_eager --only llama
     python run.py check --device cuda
     python run.py finetune
-    python run.py longest --memory 80GB
+    python run.py gpu-time
+    python run.py longest --memory 80GB --host 160GiB
     python run.py loop --only whole ddp
     python run.py planning --stock-partitioners unpatched/partitioners.py
     python run.py report activation_memory.csv --plot peak.png
@@ -18,6 +19,7 @@ import sys
 
 import check
 import finetune
+import gpu_time
 import harness
 import longest
 import loop
@@ -33,6 +35,7 @@ def main(argv: list[str]) -> int:
     commands = {
         "check": check.main,
         "finetune": finetune.main,
+        "gpu-time": gpu_time.main,
         "longest": longest.main,
         "loop": loop.main,
         "planning": planning.main,

@@ -1,7 +1,7 @@
 """Train under a MemoryLimit on CUDA, and print what the allocator held in each step.
 
-The run fails if a step's allocated or reserved bytes exceed the limit. With --expert, the
-compiled expert's last step is printed beside ours.
+The run fails if a step exceeds the limit or the host's. With --expert, our last step is
+compared with the compiled expert's.
 """
 
 import argparse
@@ -16,10 +16,6 @@ from gpu_step import gib
 import torch
 
 
-def _print_row(*cells: object) -> None:
-    print(f"| {' | '.join(map(common.cell, cells))} |", flush=True)
-
-
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="run.py steps", description=__doc__)
     add = parser.add_argument
@@ -28,30 +24,31 @@ def main(argv: list[str]) -> int:
     add("--batch-size", type=common.positive_int, default=4)
     add("--length", type=common.positive_int, default=8192)
     add("--steps", type=common.positive_int, default=6)
+    add("--limit", default="90%")
     add("--expert", action="store_true")
     gpu_step.add_arguments(parser)
     args = parser.parse_args(argv)
     if args.size == "1b" and args.model == "llama":
         raise common.UsageError("--size 1b is for llama_long and lora")
-    limit = gpu_step.memory_limit(args)
+    limit = gpu_step.memory_limit(args.limit, args.host)
     case = gpu_step.Case(*(getattr(args, name) for name in gpu_step.Case._fields))
 
     training = gpu_step.Training(case, arms.Arm(args.backend), limit)
-    header = ["step", "allocated GiB", "reserved GiB", "launches", "CPU s"]
+    header = ["step", "allocated GiB", "reserved GiB", "pinned GiB", "launches", "CPU s"]
     print(common.markdown_table(header, []))
-    most_bytes = 0
+    is_over = False
     for step in range(1, args.steps + 1):
         start = time.process_time()
-        allocated, reserved, launches = training.step()
+        allocated, reserved, pinned, _, launches = training.step()
         seconds = round(time.process_time() - start)
-        _print_row(step, gib(allocated), gib(reserved), launches, seconds)
-        most_bytes = max(most_bytes, allocated, reserved)
+        gpu_step.print_row(step, *map(gib, (allocated, reserved, pinned)), launches, seconds)
+        status = limit._controller.status()
+        is_over |= reserved > status.limit_bytes or pinned > status.host_limit_bytes > 0
     print(f"\n{limit}")
-    is_over = most_bytes > limit._controller.limit_bytes
 
     if args.expert:
         flops = training.flops()
-        del training
+        del training, limit
         gc.collect()
         torch.cuda.empty_cache()
         expert = gpu_step.Training(case, arms.Arm(args.backend, True, sliced_loss=True))

@@ -13,6 +13,7 @@ Nothing here sees a graph or a device, or changes an argument.
 from __future__ import annotations
 
 import bisect
+import operator
 from dataclasses import replace
 from typing import NamedTuple, TYPE_CHECKING
 
@@ -140,8 +141,7 @@ class Allocation:
     def least_offloads(self, plans: Plans) -> dict[StageId, Offload]:
         """Those of as few calls as ``plans`` need. The newest are the first to stay."""
         offloads = {stage: self.offload(stage, plan) for stage, plan in plans.items()}
-        totals = self._totals(plans)
-        most_bytes = max([self.capacity_bytes, *totals])
+        totals, capacities = self._totals(plans), self._capacities(plans)
         points = [constraint.point for constraint in self._constraints]
         for stage in reversed(self._demands):
             if not (offload := offloads[stage]).total_bytes:
@@ -162,7 +162,7 @@ class Allocation:
             calls = bisect.bisect_left(
                 range(offload.calls),
                 True,
-                key=lambda n: max(totals_with(n)) <= most_bytes,
+                key=lambda n: all(map(operator.le, totals_with(n), capacities)),
             )
             totals, offloads[stage] = totals_with(calls), of(calls)
         return {stage: x for stage, x in offloads.items() if x.total_bytes}

@@ -27,8 +27,8 @@ from .dispatch import Conditions, Dispatcher
 from .frontiers import NeedsCompile
 from .graphs import volume
 from .host_pool import host_bytes_for
+from .layers import host_for_layers
 from .link import Link
-from .offload_plan import SLACK
 from .planner import Planner
 from .step import Step
 from .storages import LiveStorages, Snapshot, Use
@@ -443,14 +443,13 @@ class Controller:
 
     def _host_to_fit(self, tracker: Tracker, lowest: Snapshot) -> int | None:
         """The host limit with which a refused step would fit, if there is one."""
-        if not (trace := tracker.trace()).points:
-            return None
-        # Neither are its temporaries part of any point, nor can they be offloaded.
-        if lowest.bytes_of[Use.UPDATE] or tracker.graph_peak.nbytes < tracker.peak.nbytes:
+        # A peak outside all graphs, as in the optimizer's step, has nothing to offload.
+        is_outside = tracker.graph_peak.nbytes < tracker.peak.nbytes == lowest.nbytes
+        if is_outside or not (trace := tracker.trace()).points:
             return None
         nbytes = self._planner(trace).least_host_bytes()
         if not nbytes or any(graph.layer_widths for graph in self.graphs):
-            nbytes = _host_for_layers(self.graphs, lowest, self._capacity_bytes)
+            nbytes = host_for_layers(self.graphs, lowest, self._capacity_bytes)
         is_more = nbytes and nbytes > self._host_bytes
         return host_bytes_for(nbytes) if nbytes and is_more else None
 
@@ -588,12 +587,3 @@ def _with_optimizer_state(tracker: Tracker) -> Snapshot:
     bytes_of[Use.OPTIMIZER] = tracker.storages.bytes_of[Use.OPTIMIZER]
     expected = Snapshot(bytes_of.total(), bytes_of)
     return max(tracker.peak, expected, key=lambda snapshot: snapshot.nbytes)
-
-
-def _host_for_layers(graphs: list[Graph], lowest: Snapshot, capacity_bytes: int) -> int:
-    """For graphs that a host would have had cut into layers: all layers' inputs, or 0."""
-    widths = [n for graph in graphs for n in graph.layer_widths * max(graph.most_calls, 1)]
-    saved_bytes = sum(n for use, n in lowest.bytes_of.items() if not isinstance(use, Use))
-    # One layer's input is in use, and another's on its way.
-    nbytes = lowest.nbytes - saved_bytes + 2 * max(widths, default=0)
-    return int(SLACK * sum(widths)) if nbytes <= capacity_bytes else 0

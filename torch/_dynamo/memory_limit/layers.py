@@ -14,11 +14,15 @@ from typing import Any, TYPE_CHECKING
 
 import torch
 from torch._functorch._activation_checkpointing.analysis.ops import tensor_bytes
+from .offload_plan import SLACK
 from .split import cut_widths, ops_of
+from .storages import Use
 
 
 if TYPE_CHECKING:
     from torch import fx
+    from .graphs import Graph
+    from .storages import Snapshot
 
 
 # A layer makes at least so many times the bytes that cross into it. A projection does not.
@@ -57,3 +61,12 @@ def layer_cuts(gm: fx.GraphModule) -> dict[int, int]:
     if 2 * sum(counts[kind] for kind in kinds) < len(ops):
         return {}
     return dict(sorted(cut for kind in kinds for cut in cuts[kind].items()))
+
+
+def host_for_layers(graphs: list[Graph], lowest: Snapshot, capacity_bytes: int) -> int:
+    """For graphs that a host would have had cut into layers: all layers' inputs, or 0."""
+    widths = [n for graph in graphs for n in graph.layer_widths * max(graph.most_calls, 1)]
+    saved_bytes = sum(n for use, n in lowest.bytes_of.items() if not isinstance(use, Use))
+    # One layer's input is in use, and another's on its way.
+    nbytes = lowest.nbytes - saved_bytes + 2 * max(widths, default=0)
+    return int(SLACK * sum(widths)) if nbytes <= capacity_bytes else 0

@@ -1,0 +1,188 @@
+# Owner(s): ["module: functorch"]
+import contextlib
+from collections import Counter, defaultdict
+from unittest import mock
+
+from ac_common import needs_values
+from ac_common_limit import MemoryLimitTestCase, Model, train
+
+import torch
+from torch._dynamo.memory_limit.link import Slot
+from torch._functorch import config
+from torch._functorch._activation_checkpointing import cards
+from torch._functorch._activation_checkpointing.device import describe_device
+from torch.testing._internal.common_device_type import instantiate_device_type_tests
+from torch.testing._internal.common_utils import (
+    parametrize,
+    run_tests,
+    slowTest,
+    subtest,
+)
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.memory_limit import MemoryLimit
+
+
+GiB = 2**30
+# A layer's input is then 128 MiB, and all layers' do not fit beside one's working memory.
+LENGTH, DEPTH, LIMIT = 2**20, 16, int(3.5 * GiB)
+
+
+def compiled(device, per_layer=True, backend="aot_eager"):
+    model = Model(depth=DEPTH).to(device)
+    for layer in model.layers:
+        layer.down = torch.nn.Sequential(layer.down, torch.nn.Dropout(0.1))
+    if not per_layer:
+        return torch.compile(model, backend=backend)
+    for layer in model.layers:
+        layer.compile(backend=backend)
+    return model
+
+
+class Races(TorchDispatchMode):
+    """
+    Finds two ops on the same bytes, of which one writes, that no event puts in order. It goes
+    by addresses, so unlike the CUDA sanitizer it sees a block that was freed too soon.
+    """
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls):
+        return True
+
+    def __init__(self):
+        super().__init__()
+        self.found, self.copies = [], 0
+        # By stream: how many ops of each stream it has waited for, and what its own touched.
+        self._clocks, self._accesses = defaultdict(Counter), defaultdict(list)
+
+    @contextlib.contextmanager
+    def watching(self):
+        def record(event, stream):
+            event.clock = self._clocks[stream.cuda_stream].copy()
+            real_record(event, stream)
+
+        def wait(event, stream):
+            self._clocks[stream.cuda_stream] |= event.clock
+            real_wait(event, stream)
+
+        real_record, real_wait = torch.cuda.Event.record, torch.cuda.Event.wait
+        with mock.patch.multiple(torch.cuda.Event, record=record, wait=wait), self:
+            yield
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        name = func.name().removeprefix("aten::").partition(".")[0]
+        if getattr(func, "is_view", False) or name in ("empty", "new_empty", "set_"):
+            return result
+        self.copies += name == "copy_" and args[0].device != args[1].device
+        stream = torch.cuda.current_stream().cuda_stream
+        clock = self._clocks[stream]
+        clock[stream] += 1
+        for values, writes in ((args, False), (result, True)):
+            for x in tree_leaves(values):
+                if type(x) is torch.Tensor and x.numel():
+                    last = sum((n - 1) * step for n, step in zip(x.shape, x.stride()))
+                    start = x.data_ptr()
+                    stop = start + (last + 1) * x.itemsize
+                    self._check(clock, name, start, stop, writes)
+                    self._accesses[stream].append((clock[stream], name, start, stop, writes))
+        return result
+
+    def _check(self, clock, name, start, stop, writes):
+        for stream, accesses in self._accesses.items():
+            for count, other, low, high, wrote in reversed(accesses):
+                if count <= clock[stream]:
+                    break
+                if low < stop and start < high and (writes or wrote):
+                    self.found.append((other, name))
+
+
+def skipping_the_wait_in(method):
+    def skip(*args):
+        with mock.patch.object(torch.cuda.Stream, "wait_event"):
+            return real(*args)
+
+    real = getattr(Slot, method)
+    return mock.patch.object(Slot, method, skip)
+
+
+class TestOffload(MemoryLimitTestCase):
+    @config.patch(activation_memory_tiling=False)
+    @parametrize("per_layer", [False, True])
+    @needs_values
+    def test_gradients_are_the_same_to_the_bit(self, device, per_layer):
+        def gradients(limit):
+            model, found = compiled(device, per_layer), []
+
+            def update():
+                found.append([x.grad.cpu() for x in model.layers.parameters()])
+                model.zero_grad()
+
+            train(model, [LENGTH] * 4, limit, update=update)
+            return found
+
+        expected = gradients(None)
+        found = gradients(limit := MemoryLimit(LIMIT, host="8GiB"))
+        self.assertEqual(found, expected, atol=0, rtol=0)
+        self.assertRegex(str(limit), r"offloaded at once +[\d.]+ [MG]iB")
+
+    @config.patch(activation_memory_tiling=False)
+    def test_every_copy_is_ordered_and_each_wait_is_needed(self, device):
+        model, limit = compiled(device), MemoryLimit(LIMIT, host="8GiB")
+        train(model, [LENGTH] * 4, limit)
+
+        def races():
+            torch.cuda.synchronize()
+            with (found := Races()).watching():
+                train(model, [LENGTH] * 2, limit, batches=2)
+            self.assertGreater(found.copies, DEPTH)
+            return found.found
+
+        self.assertEqual(races(), [])
+        for method in ("send", "release", "fetch", "storage"):
+            with self.subTest(method), skipping_the_wait_in(method):
+                self.assertTrue(races())
+
+    @config.patch(activation_memory_tiling=False)
+    @parametrize("per_layer", [False, True])
+    @parametrize("backend", ["aot_eager", subtest("inductor", decorators=[slowTest])])
+    def test_both_limits_hold_and_pinned_memory_is_reused(self, device, per_layer, backend):
+        def pinned():
+            stats = torch.cuda.host_memory_stats()
+            return stats["allocated_bytes.peak"], stats["num_host_alloc"]
+
+        model, host_bytes = compiled(device, per_layer, backend), int(2.3 * GiB)
+        torch._C._host_emptyCache()
+        torch.cuda.reset_peak_host_memory_stats()
+        limit = MemoryLimit(LIMIT, host=host_bytes)
+        peaks = train(model, [LENGTH] * 5, limit).peaks
+        most_bytes, allocations = pinned()
+        peaks += train(model, [LENGTH] * 2, limit).peaks
+        self.assertLessEqual(max(peaks), LIMIT)
+        self.assertTrue(GiB < most_bytes <= host_bytes, most_bytes)
+        self.assertEqual(pinned(), (most_bytes, allocations))
+
+    def test_an_unknown_card_is_measured_once_and_draws_no_random_number(self, device):
+        device, state = torch.device(device), torch.cuda.get_rng_state()
+        self.addCleanup(cards.card_of.cache_clear)
+        found = []
+        with (
+            torch._inductor.utils.fresh_cache(),
+            mock.patch.dict(cards.CARDS, clear=True),
+            mock.patch.object(cards, "_measure", wraps=cards._measure) as measure,
+        ):
+            for _ in range(2):
+                cards.card_of.cache_clear()
+                found.append(describe_device(device))
+        self.assertEqual((measure.call_count, found[0] == found[1]), (1, True))
+        self.assertGreater(found[0].flops_in(torch.bfloat16), 0)
+        self.assertEqual(torch.cuda.get_rng_state(), state)
+
+
+instantiate_device_type_tests(TestOffload, globals(), only_for="cuda")
+
+
+if __name__ == "__main__":
+    run_tests()
