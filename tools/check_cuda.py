@@ -56,7 +56,9 @@ class Runs:
             **options,
         ) as process:
             try:
-                output, _ = process.communicate(timeout=self._deadline - time.monotonic())
+                output, _ = process.communicate(
+                    timeout=self._deadline - time.monotonic()
+                )
             except subprocess.TimeoutExpired:
                 self.unfinished.append(name)
                 return "out of time"
@@ -108,7 +110,9 @@ def _prepare(device: str, tree: Path) -> dict[str, str]:
     return env
 
 
-def _run_stages(args: argparse.Namespace, others: list[str], tree: Path, runs: Runs) -> None:
+def _run_stages(
+    args: argparse.Namespace, others: list[str], tree: Path, runs: Runs
+) -> None:
     tests = {
         path.name: path
         for path in sorted(tree.glob("test/**/test_*.py"))

@@ -87,7 +87,9 @@ class Races(TorchDispatchMode):
                     start = x.data_ptr()
                     stop = start + (last + 1) * x.itemsize
                     self._check(clock, name, start, stop, writes)
-                    self._accesses[stream].append((clock[stream], name, start, stop, writes))
+                    self._accesses[stream].append(
+                        (clock[stream], name, start, stop, writes)
+                    )
         return result
 
     def _check(self, clock, name, start, stop, writes):
@@ -148,7 +150,9 @@ class TestOffload(MemoryLimitTestCase):
     @config.patch(activation_memory_tiling=False)
     @parametrize("per_layer", [False, True])
     @parametrize("backend", ["aot_eager", subtest("inductor", decorators=[slowTest])])
-    def test_both_limits_hold_and_pinned_memory_is_reused(self, device, per_layer, backend):
+    def test_both_limits_hold_and_pinned_memory_is_reused(
+        self, device, per_layer, backend
+    ):
         def pinned():
             stats = torch.cuda.host_memory_stats()
             return stats["allocated_bytes.peak"], stats["num_host_alloc"]

@@ -166,6 +166,7 @@ measured peak                                     3.1 MiB
     layers.*.norm                               136.0 KiB
     table                                       128.0 KiB
   working memory of the running graph             1.0 MiB
+predicted slowdown                                     0%
 
 graph                calls  stages  saved per call  recomputed  tiled regions
 Model.forward [0/0]      1       1         1.9 MiB          0%              0""",

@@ -30,7 +30,9 @@ class TestPlanner(BudgetTestCase):
             trace_problem(*WORKLOADS["residual"]()), graph, (), 2**23
         )
         flops = forward_flops(problem.node_info)
-        graph.stages[0] = Stage(STAGE, problem.graph_key, flops, problem.phase_seconds(), 0, None, Padding())
+        graph.stages[0] = Stage(
+            STAGE, problem.graph_key, flops, problem.phase_seconds(), 0, None, Padding()
+        )
         default = self.frontiers.get(Key.of(graph, graph.stages[0], ())).default
         graph.versions.append(Version("first", (), {0: default}))
 

@@ -3,7 +3,11 @@ import torch
 import torch.nn.functional as F
 from torch._functorch._activation_checkpointing.analysis.flops import count_flops
 from torch._functorch._activation_checkpointing.analysis.timing import costly_op_seconds
-from torch._functorch._activation_checkpointing.cards import CARDS, SUSTAINED_BYTES, SUSTAINED_FLOPS
+from torch._functorch._activation_checkpointing.cards import (
+    CARDS,
+    SUSTAINED_BYTES,
+    SUSTAINED_FLOPS,
+)
 from torch._functorch._activation_checkpointing.device import describe_card
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx

@@ -43,7 +43,9 @@ def limit_memory(
             "limit_memory does not work with DataParallel, which Trainer uses when one "
             "process sees several GPUs. Start it with torchrun, or set CUDA_VISIBLE_DEVICES."
         )
-    memory_limit = MemoryLimit(limit, device or trainer.args.device, strict=strict, host=host)
+    memory_limit = MemoryLimit(
+        limit, device or trainer.args.device, strict=strict, host=host
+    )
     steps = LimitedSteps(memory_limit, trainer.is_local_process_zero())
     for callback in trainer.callback_handler.callbacks:
         if isinstance(callback, _Limiter):

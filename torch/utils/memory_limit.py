@@ -138,7 +138,9 @@ class MemoryLimit:
             raise RuntimeError("MemoryLimit: a step under a limit is already running")
         # A batch size finder tries again, and the refused sizes must not be planned for.
         if self._controller is None or self._controller.has_refused:
-            self._controller = Controller(self._device, self._bytes_on, self._strict, self._host_bytes)
+            self._controller = Controller(
+                self._device, self._bytes_on, self._strict, self._host_bytes
+            )
         self._step = self._controller.step()
         self._step.__enter__()
         return self

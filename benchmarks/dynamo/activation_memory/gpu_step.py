@@ -87,7 +87,13 @@ class Training:
         torch.set_default_dtype(torch.bfloat16)
         try:
             step = models.build_step(
-                case.model, case.size, case.batch_size, 0, "cuda", case.layers, case.length
+                case.model,
+                case.size,
+                case.batch_size,
+                0,
+                "cuda",
+                case.layers,
+                case.length,
             )
         finally:
             torch.set_default_dtype(default_dtype)

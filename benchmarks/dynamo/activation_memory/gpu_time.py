@@ -79,7 +79,9 @@ def main(argv: list[str]) -> int:
     gpu_step.add_arguments(parser)
     args = parser.parse_args(argv)
     host = args.host or "25%"
-    gpu_step.memory_limit("100%", host)  # Bad input is refused before anything is built.
+    gpu_step.memory_limit(
+        "100%", host
+    )  # Bad input is refused before anything is built.
     args.output.parent.mkdir(parents=True, exist_ok=True)
     (output := common.results.CsvFile(args.output, COLUMNS)).clear()
     print(common.markdown_table(COLUMNS, []))
@@ -103,7 +105,9 @@ def main(argv: list[str]) -> int:
         if "ms" not in rival:
             return rival
         name = f"limit_of_{rival['arm']}"
-        return run(name, arms.Arm(args.backend), rival["reserved_bytes"], None, rival=rival)
+        return run(
+            name, arms.Arm(args.backend), rival["reserved_bytes"], None, rival=rival
+        )
 
     with kernels:
         within(run("checkpoint", arms.Arm(args.backend, checkpoint=True)))

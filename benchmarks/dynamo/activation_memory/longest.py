@@ -49,7 +49,9 @@ def longest(bytes_at: Callable[[int], float], card_bytes: int) -> int:
 
 def _trial(args: argparse.Namespace, name: str, length: int) -> gpu_step.Figures | None:
     """The most of any step, or None if the allocator refuses."""
-    case = gpu_step.Case("lora", 1, length, "full", args.layers, args.whole, args.lora_dropout)
+    case = gpu_step.Case(
+        "lora", 1, length, "full", args.layers, args.whole, args.lora_dropout
+    )
     # Rivals need a step with the optimizer's state, and we one that is planned.
     if name == _OURS:
         limit = gpu_step.memory_limit(args.memory, args.host, strict=False)

@@ -104,7 +104,10 @@ def _llama3_config(options: _Options) -> dict[str, Any]:
     }
     if options.is_1b:
         config |= {"hidden_size": 2048, "intermediate_size": 8192}
-        config |= {"num_hidden_layers": options.layers or 16, "tie_word_embeddings": True}
+        config |= {
+            "num_hidden_layers": options.layers or 16,
+            "tie_word_embeddings": True,
+        }
     return config
 
 
@@ -345,7 +348,15 @@ def build(
     batch_size = batch_size or default_batch_size(name, size)
     torch.manual_seed(0)
     vocabulary = 256 if size == "small" else _REAL_VOCABULARY
-    options = _Options(size in ("full", "1b"), batch_size, dropout, layers, vocabulary, length, size == "1b")
+    options = _Options(
+        size in ("full", "1b"),
+        batch_size,
+        dropout,
+        layers,
+        vocabulary,
+        length,
+        size == "1b",
+    )
     with torch.device(device):
         benchmark = builder(options)
     benchmark.model.train()

@@ -34,14 +34,23 @@ def main(argv: list[str]) -> int:
     case = gpu_step.Case(*(getattr(args, name) for name in gpu_step.Case._fields))
 
     training = gpu_step.Training(case, arms.Arm(args.backend), limit)
-    header = ["step", "allocated GiB", "reserved GiB", "pinned GiB", "launches", "CPU s"]
+    header = [
+        "step",
+        "allocated GiB",
+        "reserved GiB",
+        "pinned GiB",
+        "launches",
+        "CPU s",
+    ]
     print(common.markdown_table(header, []))
     is_over = False
     for step in range(1, args.steps + 1):
         start = time.process_time()
         allocated, reserved, pinned, _, launches = training.step()
         seconds = round(time.process_time() - start)
-        gpu_step.print_row(step, *map(gib, (allocated, reserved, pinned)), launches, seconds)
+        gpu_step.print_row(
+            step, *map(gib, (allocated, reserved, pinned)), launches, seconds
+        )
         status = limit._controller.status()
         is_over |= reserved > status.limit_bytes or pinned > status.host_limit_bytes > 0
     print(f"\n{limit}")

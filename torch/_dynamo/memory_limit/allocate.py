@@ -223,7 +223,9 @@ class Allocation:
         found = {}
         for like in (plans[stage], fastest):
             left = self._left_for(stage, {**plans, stage: like}, start)
-            if (nbytes := self._most_saved(stage, left, self._padded(stage, like))) >= 0:
+            if (
+                nbytes := self._most_saved(stage, left, self._padded(stage, like))
+            ) >= 0:
                 found[self._limits(stage, left, nbytes)] = None
         return list(found)
 
@@ -231,7 +233,9 @@ class Allocation:
         return self._demands[stage].padding.added_to(plan.phase_bytes)
 
     def _cost(self, stage: StageId, plan: PlanSpec) -> float:
-        return self._demands[stage].calls * plan.cost + self.offload(stage, plan).seconds
+        return (
+            self._demands[stage].calls * plan.cost + self.offload(stage, plan).seconds
+        )
 
     def _totals(self, plans: Plans) -> list[int]:
         padded = {stage: self._padded(stage, plan) for stage, plan in plans.items()}

@@ -156,7 +156,9 @@ class Controller:
             if self.state is State.MEASURE:
                 allocator.release_cache(self.device)
             self._keep_to_device()
-            tracker = Tracker(self._storages, self._ceiling(), self._feeding, bool(self._link))
+            tracker = Tracker(
+                self._storages, self._ceiling(), self._feeding, bool(self._link)
+            )
             grown_bytes = tracker.lasting_bytes - self.trace.lasting_bytes
             most_bytes = max(old_capacity, self._predicted_bytes) + self._margin_bytes
             most_bytes += self._capacity_bytes - old_capacity
@@ -379,7 +381,9 @@ class Controller:
             or is_hopeless
             or tracker.graph_peak.nbytes < tracker.peak.nbytes == lowest.nbytes
         ) and lowest.nbytes > most_bytes:
-            refusal = report.refusal(self.status(), lowest, self._host_to_fit(tracker, lowest))
+            refusal = report.refusal(
+                self.status(), lowest, self._host_to_fit(tracker, lowest)
+            )
             self._unmet_bytes = most_bytes = lowest.nbytes + self._margin_bytes
         if not tracker.trained or (refusal and self._strict):
             return refusal
@@ -535,7 +539,9 @@ class Controller:
         for key, version in outcome.versions.items():
             graph = self.dispatcher.graphs[key]
             has_changed |= not graph.planned or graph.planned.token != version.token
-            offloads = {s.number: x for s, x in outcome.offloads.items() if s.graph == key}
+            offloads = {
+                s.number: x for s, x in outcome.offloads.items() if s.graph == key
+            }
             has_changed |= offloads != graph.offloads
             graph.adopt(version)
             graph.offloads = offloads

@@ -203,7 +203,13 @@ class Dispatcher:
         compile_id: Any = CompileContext.current_compile_id()
         if (graph := self.graphs.get(key) or self._load(key)) is None:
             graph = new_graph(
-                key, gm, inputs, sizes, now.lasting_bytes, now.limit_bytes, now.host_bytes
+                key,
+                gm,
+                inputs,
+                sizes,
+                now.lasting_bytes,
+                now.limit_bytes,
+                now.host_bytes,
             )
             # A frame that is traced to another graph each time would never get its plan.
             made = self._graphs_of_frame[compile_id.frame_id]

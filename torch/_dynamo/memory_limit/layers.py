@@ -65,8 +65,12 @@ def layer_cuts(gm: fx.GraphModule) -> dict[int, int]:
 
 def host_for_layers(graphs: list[Graph], lowest: Snapshot, capacity_bytes: int) -> int:
     """For graphs that a host would have had cut into layers: all layers' inputs, or 0."""
-    widths = [n for graph in graphs for n in graph.layer_widths * max(graph.most_calls, 1)]
-    saved_bytes = sum(n for use, n in lowest.bytes_of.items() if not isinstance(use, Use))
+    widths = [
+        n for graph in graphs for n in graph.layer_widths * max(graph.most_calls, 1)
+    ]
+    saved_bytes = sum(
+        n for use, n in lowest.bytes_of.items() if not isinstance(use, Use)
+    )
     # One layer's input is in use, and another's on its way.
     nbytes = lowest.nbytes - saved_bytes + 2 * max(widths, default=0)
     return int(SLACK * sum(widths)) if nbytes <= capacity_bytes else 0

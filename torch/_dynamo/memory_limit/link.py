@@ -104,7 +104,9 @@ class Slot:
         if self._storage is None:
             self._storage = self._original()  # Something else may have kept it.
         if self._storage is None:
-            empty = torch.empty(self.nbytes, dtype=torch.uint8, device=self._link.device)
+            empty = torch.empty(
+                self.nbytes, dtype=torch.uint8, device=self._link.device
+            )
             self._storage = empty.untyped_storage()
             self._start_copy(to_host=False)
 

@@ -102,7 +102,10 @@ class Offloader:
     ) -> None:
         """Without ``offload``, the call sends all that it can."""
         earlier = list(self._pending)
-        if offload is not None and sum(x.stage == stage for x in earlier) >= offload.calls:
+        if (
+            offload is not None
+            and sum(x.stage == stage for x in earlier) >= offload.calls
+        ):
             slots = ()
         self._pending[parcel := _Parcel(stage, slots, offload)] = None
         for previous in earlier[-1:]:

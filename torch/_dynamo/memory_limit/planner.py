@@ -112,12 +112,17 @@ class Planner:
             allocation = self._allocation(self._trace_for(plans))
             self._allowances = allocation.least_offloads(plans)
             allocation = self._allocation(self._trace_for(plans))
-            over_bytes = max(allocation.peak_bytes(plans) - allocation.capacity_bytes, 0)
+            over_bytes = max(
+                allocation.peak_bytes(plans) - allocation.capacity_bytes, 0
+            )
             rank = over_bytes, allocation.cost(plans) + handicap
             found.append((rank, plans, self._trace, self._allowances))
             return rank
 
-        if all(graph.planned for graph in self._graphs.values()) and self.current_fits():
+        if (
+            all(graph.planned for graph in self._graphs.values())
+            and self.current_fits()
+        ):
             cost = self._allocation().cost(self._current) - self._least_gain
             found.append(((0, cost), self._current, trace, self._allowances))
         fastest = {stage: self._frontier(stage)[0] for stage in self._keys}
@@ -127,7 +132,9 @@ class Planner:
             note(self._choose(is_met))
         else:
             holdings = self._holdings(self._lean(), fastest)
-            for allowances in allowances_to_try(holdings, self._device, self._host_bytes):
+            for allowances in allowances_to_try(
+                holdings, self._device, self._host_bytes
+            ):
                 self._trace, self._allowances = trace, allowances
                 rank = note(self._choose(is_met))
                 if not rank[0] and (rank >= last or rank[1] <= self._least_gain):
@@ -159,7 +166,10 @@ class Planner:
         return {
             stage: Holdings(
                 sender,
-                *(sum(sender.input_sizes + x[stage].saved_sizes) for x in (lean, fastest)),
+                *(
+                    sum(sender.input_sizes + x[stage].saved_sizes)
+                    for x in (lean, fastest)
+                ),
             )
             for stage, sender in self._senders.items()
         }
@@ -266,7 +276,10 @@ class Planner:
                 # The limits took it to send as much as another plan.
                 if allocation.cost({stage: other}) < allocation.cost(
                     {stage: best[stage]}
-                ) and (not self._allowances or allocation.fits(best | {stage: other}, start)):
+                ) and (
+                    not self._allowances
+                    or allocation.fits(best | {stage: other}, start)
+                ):
                     best[stage] = other
         return best
 

@@ -74,7 +74,9 @@ def make_problem(
         node_info,
         _with_quantization(backend, node_info, partitioner),
         tuple(partitioner.min_cut(joint_graph, node_info)),
-        functools.cache(functools.partial(_runtime, partitioner.estimate_runtime, backend)),
+        functools.cache(
+            functools.partial(_runtime, partitioner.estimate_runtime, backend)
+        ),
         is_estimated,
     )
 

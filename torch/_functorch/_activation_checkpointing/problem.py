@@ -15,12 +15,7 @@ from .analysis.flops import count_flops, is_costly
 from .analysis.identity import describe_graph
 from .analysis.phases import Phases
 from .analysis.sizes import dynamic_sizes
-from .analysis.values import (
-    backward_needs,
-    is_tensor,
-    storage_bytes,
-    storage_root,
-)
+from .analysis.values import backward_needs, is_tensor, storage_bytes, storage_root
 from .cache import key_of
 from .compat import size_hint
 from .memory.buffers import BufferGraph
