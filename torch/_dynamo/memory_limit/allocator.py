@@ -65,6 +65,19 @@ def obtainable_bytes(device: torch.device) -> int | None:
     return min(free_bytes + module.memory_reserved(device), int(share * total))
 
 
+def largest_free_segment_bytes(device: torch.device) -> int:
+    """After a step, that of its largest tensor. One that can expand does not count."""
+    if device.type != "cuda" or torch.cuda.get_allocator_backend() != "native":
+        return 0
+    sizes = (
+        segment["total_size"]
+        for segment in torch.cuda.memory_snapshot()
+        if segment["device"] == device.index
+        and not (segment["allocated_size"] or segment["is_expandable"])
+    )
+    return max(sizes, default=0)
+
+
 def release_cache(device: torch.device) -> None:
     """Give back the free blocks, whose sizes suit the plans that ran so far."""
     if hasattr(module := torch.get_device_module(device), "empty_cache"):

@@ -471,8 +471,12 @@ class Controller:
                 # Their first step compiles, and meets the blocks of other plans.
                 self._steps_left += 1
                 return
+            if self._plans_are_new:
+                # Later steps split this one's free blocks in other ways, and can then
+                # find none for a large tensor.
+                nbytes += allocator.largest_free_segment_bytes(self.device)
             # The figure differs from plan to plan, so those that held are kept.
-            if not has_retried and tracker.reserved_bytes <= self.limit_bytes:
+            if not has_retried and tracker.peak.nbytes + nbytes <= self.limit_bytes:
                 return
             if has_retried:  # It would have held more, had it been let.
                 nbytes = max(nbytes, self.limit_bytes - tracker.peak.nbytes)
