@@ -526,6 +526,8 @@ class Controller:
         for graph in self.graphs if is_routine else ():
             if volume(graph.largest) < _OVERSIZED * volume(graph.current.sizes):
                 graph.planned = None
+        for graph in filter(lambda graph: graph.planned, self.graphs):
+            self._leave_to_allocator(graph.fragmentation_bytes)
         self._let_probe(self._storages.live_bytes)
         try:
             outcome = self._planner().plan(is_within_limit)
@@ -549,6 +551,7 @@ class Controller:
             has_changed |= offloads != graph.offloads
             graph.adopt(version)
             graph.offloads = offloads
+            graph.fragmentation_bytes = outcome.trace.fragmentation_bytes
             self.dispatcher.store(graph)
         self.trace, self._predicted_bytes = outcome.trace, outcome.peak_bytes
         self._covered |= self._traced

@@ -120,6 +120,8 @@ class Graph:
     planned: Version | None = None
     # What its stages send to the host under that, by number. The code is the same.
     offloads: dict[int, Offload] = field(default_factory=dict)
+    # What was left to the allocator beside that. A restart need not learn it again.
+    fragmentation_bytes: int = 0
     # In one step.
     most_calls: int = 0
     # Beyond the planned sizes, and how often those have been raised.
