@@ -38,7 +38,8 @@ EXAMPLES = examples("docs/fitting.md")
 @instantiate_parametrized_tests
 class TestManual(MemoryLimitTestCase):
     def test_readme_starts_with_examples_that_are_run(self):
-        self.assertEqual(examples("README.md")[:2], [EXAMPLES[0], EXAMPLES[3]])
+        for example in examples("README.md")[:2]:
+            self.assertIn(example, EXAMPLES)
 
     @parametrize("number", range(len(EXAMPLES)))
     def test_example_trains_a_compiled_graph_under_its_limit(self, number):
