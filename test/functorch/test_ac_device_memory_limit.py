@@ -35,9 +35,11 @@ class TestMemoryLimit(MemoryLimitTestCase):
         # On a GPU, large enough to dwarf workspaces and the allocator's rounding.
         length = 1024 if device == "cpu" else 2**19
         nbytes = a_third_of_the_way(length, device)
-        expected = train(Model().to(device), [length] * 4)
+        # There, plans that leave the allocator too little are tightened and checked again.
+        lengths = [length] * (4 if device == "cpu" else 6)
+        expected = train(Model().to(device), lengths)
         model = torch.compile(Model().to(device), backend=backend)
-        run = train(model, [length] * 4, limit := MemoryLimit(nbytes))
+        run = train(model, lengths, limit := MemoryLimit(nbytes))
         self.assertLessEqual(max(run.peaks), nbytes)
         # On a GPU, up to a quarter is left for the allocator.
         self.assertGreater(run.peaks[-1], (0.75 if device == "cpu" else 0.65) * nbytes)
