@@ -123,6 +123,7 @@ class Allocation:
         volumes = {stage.graph: demand.volume for stage, demand in demands.items()}
         self._constraints = trace.constraints(volumes)
         self.capacity_bytes = capacity_bytes(trace, device, limit_bytes)
+        self._shares: dict[tuple[StageId, PhaseBytes, tuple[int, ...]], list[int]] = {}
 
     def peak_bytes(self, plans: Plans) -> int:
         return max(self._totals(plans), default=0)
@@ -182,7 +183,7 @@ class Allocation:
             if (over_bytes := max(overs)) <= 0:
                 break
             index = overs.index(over_bytes)
-            self._fit(self._constraints[index], capacities[index], options, plans)
+            self._fit(index, capacities[index], options, plans)
         else:
             plans = dict(start)
         for stage in sorted(plans, key=lambda s: -self._cost(s, plans[s])):
@@ -237,27 +238,33 @@ class Allocation:
             self._demands[stage].calls * plan.cost + self.offload(stage, plan).seconds
         )
 
+    def _shares_of(self, stage: StageId, plan: PlanSpec) -> list[int]:
+        """What it adds to each constraint's base. Inputs on the host take away from that."""
+        if (key := (stage, plan.phase_bytes, plan.saved_sizes)) not in self._shares:
+            padded, offload = self._padded(stage, plan), self.offload(stage, plan)
+            self._shares[key] = [
+                point.share(stage, padded) - _away(point, stage, offload)
+                for point, _ in self._constraints
+            ]
+        return self._shares[key]
+
     def _totals(self, plans: Plans) -> list[int]:
-        padded = {stage: self._padded(stage, plan) for stage, plan in plans.items()}
-        offloads = ((s, self.offload(s, plan)) for s, plan in plans.items())
-        sent = [(stage, offload) for stage, offload in offloads if offload.total_bytes]
-        return [
-            c.total(padded) - sum(_away(c.point, *pair) for pair in sent)
-            for c in self._constraints
-        ]
+        bases = (constraint.base_bytes for constraint in self._constraints)
+        shares = (self._shares_of(stage, plan) for stage, plan in plans.items())
+        return list(map(sum, zip(bases, *shares)))
 
     def _capacities(self, start: Plans) -> list[int]:
         return [max(self.capacity_bytes, total) for total in self._totals(start)]
 
     def _fit(
         self,
-        constraint: Constraint,
+        at: int,
         capacity: int,
         options: dict[StageId, list[PlanSpec]],
         plans: dict[StageId, PlanSpec],
     ) -> None:
         """Solve the knapsack at one point, and drop the options that weigh more there."""
-
+        constraint = self._constraints[at]
         point, stages = constraint.point, constraint.point.stages
         # Inputs are part of the base. Here they are weighed, so that no weight is negative.
         input_bytes = {
@@ -265,8 +272,7 @@ class Allocation:
         }
 
         def weight(stage: StageId, plan: PlanSpec) -> int:
-            nbytes = input_bytes[stage] + point.share(stage, self._padded(stage, plan))
-            return nbytes - _away(point, stage, self.offload(stage, plan))
+            return input_bytes[stage] + self._shares_of(stage, plan)[at]
 
         groups = [
             [(weight(s, p), self._cost(s, p)) for p in options[s]] for s in stages

@@ -60,10 +60,6 @@ class Constraint(NamedTuple):
     point: Point
     base_bytes: int
 
-    def total(self, plans: Mapping[StageId, PhaseBytes]) -> int:
-        shares = (self.point.share(stage, plans[stage]) for stage in self.point.stages)
-        return self.base_bytes + sum(shares)
-
 
 @dataclass(frozen=True)
 class Trace:
