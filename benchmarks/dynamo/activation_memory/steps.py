@@ -43,7 +43,7 @@ def main(argv: list[str]) -> int:
         "CPU s",
     ]
     print(common.markdown_table(header, []))
-    is_over = False
+    is_over, launches = False, None
     for step in range(1, args.steps + 1):
         start = time.process_time()
         allocated, reserved, pinned, _, launches = training.step()

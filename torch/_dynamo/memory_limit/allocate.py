@@ -144,7 +144,7 @@ class Allocation:
         offloads = {stage: self.offload(stage, plan) for stage, plan in plans.items()}
         totals, capacities = self._totals(plans), self._capacities(plans)
         points = [constraint.point for constraint in self._constraints]
-        for stage in reversed(self._demands):
+        for stage in reversed(list(self._demands)):
             if not (offload := offloads[stage]).total_bytes:
                 continue
 

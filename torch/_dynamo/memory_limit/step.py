@@ -71,7 +71,7 @@ class Step:
         self._call: Any = None
 
     def offload_over(self, link: Link | None) -> None:
-        self._offloader = link and Offloader(link, self.tracker)
+        self._offloader = Offloader(link, self.tracker) if link else None
 
     def situation(self, graph: Graph) -> Situation:
         return Situation(
