@@ -1,4 +1,6 @@
 # Owner(s): ["module: functorch"]
+from unittest import mock
+
 from ac_common import BudgetTestCase
 from ac_common_peak import trace_problem, WORKLOADS
 
@@ -9,6 +11,7 @@ from torch._dynamo.memory_limit.planner import Planner
 from torch._dynamo.memory_limit.trace import BaseBytes, Point, StageId, Trace
 from torch._functorch._activation_checkpointing.analysis.flops import forward_flops
 from torch._functorch._activation_checkpointing.device import DeviceSpec
+from torch._functorch._activation_checkpointing.plan import PhaseBytes, PlanSpec
 from torch.testing._internal.common_utils import run_tests
 
 
@@ -58,6 +61,29 @@ class TestPlanner(BudgetTestCase):
         self.frontiers.known, self.graph.planned = known, None
         self.assertEqual(self.plan(3 * 2**20), tight)
         self.assertRaises(NeedsCompile, self.plan, 2 * 2**20)
+
+    def test_a_caching_allocator_gets_smaller_blocks_where_they_cost_little(self):
+        costs = {4: 0.001, 2: 0.002, 1: 0.1}  # MiB of working memory, share of the step
+        plans = [
+            PlanSpec(
+                saved=(mib,),
+                phase_bytes=PhaseBytes(mib * 2**20, 0, mib * 2**20),
+                cost=share * self.graph.seconds,
+            )
+            for mib, share in costs.items()
+        ]
+
+        def within(key, limits):
+            return next((p for p in plans if p.phase_bytes.within(limits)), None)
+
+        def chosen(device):
+            planner = Planner([self.graph], self.frontiers, TRACE, device, 7 * 2**20)
+            return planner.plan(True).versions["graph"].plans[0]
+
+        self.frontiers.within = within
+        self.frontiers.lean = mock.Mock(return_value=plans[-1])
+        self.assertIs(chosen(DeviceSpec("cpu")), plans[0])
+        self.assertIs(chosen(DeviceSpec("cuda", caches_blocks=True)), plans[1])
 
 
 if __name__ == "__main__":

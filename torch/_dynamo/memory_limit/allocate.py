@@ -92,9 +92,12 @@ def with_fragmentation(
     return replace(trace, fragmentation_bytes=nbytes) if device.caches_blocks else trace
 
 
+def working_bytes(plan: PlanSpec) -> int:
+    return plan.phase_bytes.peak_bytes - plan.phase_bytes.saved_bytes
+
+
 def expected_fragmentation_bytes(plans: Iterable[PlanSpec]) -> int:
-    working = (p.phase_bytes.peak_bytes - p.phase_bytes.saved_bytes for p in plans)
-    return int(_WORKING_FRAGMENTATION * max(working, default=0))
+    return int(_WORKING_FRAGMENTATION * max(map(working_bytes, plans), default=0))
 
 
 def capacity_bytes(trace: Trace, device: DeviceSpec, limit_bytes: int) -> int:

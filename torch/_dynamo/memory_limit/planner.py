@@ -9,12 +9,15 @@ import bisect
 import uuid
 from typing import NamedTuple, TYPE_CHECKING
 
+from torch._functorch._activation_checkpointing.plan import PhaseBytes
 from .allocate import (
     Allocation,
     Demand,
     expected_fragmentation_bytes,
+    LEAST_FRAGMENTATION,
     MARGIN,
     with_fragmentation,
+    working_bytes,
 )
 from .frontiers import Key
 from .graphs import Version, volume
@@ -25,7 +28,7 @@ if TYPE_CHECKING:
     from collections.abc import Iterable
 
     from torch._functorch._activation_checkpointing.device import DeviceSpec
-    from torch._functorch._activation_checkpointing.plan import PhaseBytes, PlanSpec
+    from torch._functorch._activation_checkpointing.plan import PlanSpec
     from .allocate import Plans
     from .frontiers import Frontiers
     from .graphs import Graph
@@ -36,6 +39,8 @@ if TYPE_CHECKING:
 _WORTH_A_COMPILE = 0.01
 # A plan that saves more can send more, which leaves headroom again.
 _ROUNDS_WITH_HOST = 2
+# What twice the tiles leave of working memory. Sums and results do not shrink.
+_HALF = 0.6
 
 
 class Outcome(NamedTuple):
@@ -263,7 +268,31 @@ class Planner:
                     tight
                 ):
                     self._ask(stage, tight)
-        return self._in_headroom(self._allocation().solve(lean), lean)
+        plans = self._in_headroom(self._allocation().solve(lean), lean)
+        return self._in_smaller_blocks(plans) if self._device.caches_blocks else plans
+
+    def _in_smaller_blocks(self, plans: Plans) -> dict[StageId, PlanSpec]:
+        """
+        Halve working memory where that costs little, as in a head's tiles. It may fit
+        where it runs, but the allocator needs room for blocks of that size throughout.
+        """
+        best, allocation = dict(plans), self._allocation()
+        most_cost = allocation.cost(plans) + self._least_gain
+        left = set(plans)
+        while left:
+            stage = max(sorted(left), key=lambda s: working_bytes(best[s]))
+            own, nbytes = best[stage].phase_bytes, working_bytes(best[stage])
+            limits = (min(n, own.saved_bytes + int(_HALF * nbytes)) for n in own)
+            if (
+                nbytes > max(own.saved_bytes, LEAST_FRAGMENTATION * self._limit_bytes)
+                and (other := self._ask(stage, PhaseBytes(*limits)))
+                and allocation.cost(smaller := best | {stage: other}) <= most_cost
+                and allocation.fits(smaller, plans)
+            ):
+                best = smaller
+            else:
+                left.remove(stage)
+        return best
 
     def _in_headroom(self, plans: Plans, start: Plans) -> dict[StageId, PlanSpec]:
         """Offer each stage what the others leave, the costliest first."""
