@@ -8,6 +8,7 @@ from activation_benchmark.total import total_peak
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
@@ -74,6 +75,13 @@ class TestMeasuring(BudgetTestCase):
         forward().sum().backward()
         share = measure.added_share(lambda: forward().sum(), eager)
         self.assertEqual(share, attention / (matmul + attention))
+
+    def test_flops_on_fake_tensors_are_not_counted(self):
+        with measure.FlopCount() as counted:
+            torch.ones(2, 2) @ torch.ones(2, 2)
+            with FakeTensorMode():
+                torch.ones(8, 8) @ torch.ones(8, 8)
+        self.assertEqual(counted.flops, 16)
 
     def test_total_peak_counts_what_was_alive_before(self):
         peaks = []

@@ -120,7 +120,9 @@ def _trl(job: Job) -> list[float]:
             {"prompt": text(a).rstrip(), "chosen": text(b), "rejected": text(b[::-1])}
             for a, b in parts
         ]
-        if not job.tokenizer:
+        if job.tokenizer:  # Or the last step, which is counted, may be a new longest.
+            settings["max_length"] = length
+        else:
             extra["ref_model"] = type(job.net)(job.net.config)
     else:
         settings |= {"num_generations": len(job.tokens), "max_completion_length": 16}

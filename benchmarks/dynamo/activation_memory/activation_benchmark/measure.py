@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 from torch._C._profiler import _EventType
 from torch._prims.rng_prims import graphsafe_run_with_rng_state, run_with_rng_state
+from torch._subclasses.fake_tensor import is_fake
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
@@ -179,6 +180,8 @@ class FlopCount(TorchDispatchMode):
     ) -> Any:
         kwargs = kwargs or {}
         out = func(*args, **kwargs)
+        if any(map(is_fake, tree_leaves(out))):  # A step that compiles or plans.
+            return out
         # A compiled checkpoint() reruns seeded operators, attention among them, inside
         # a wrapper that restores the generator.
         if func is run_with_rng_state:
