@@ -171,12 +171,16 @@ class TestStart(MemoryLimitTestCase):
         self.assertLessEqual(max(start()[0].peaks), 4 * MiB)
         del ballast
 
-    @parametrize("change", ["limit", "setting", "model", "damage", "disabled"])
+    @parametrize(
+        "change", ["limit", "setting", "allocator", "model", "damage", "disabled"]
+    )
     def test_an_entry_is_a_miss_after(self, change):
         start()
         for path in self.cache_dir.iterdir() if change == "damage" else ():
             path.write_bytes(path.read_bytes()[:-1] + b"!")
+        allocator = {"PYTORCH_CUDA_ALLOC_CONF": "max_split_size_mb:96"}
         with (
+            mock.patch.dict("os.environ", allocator if change == "allocator" else {}),
             torch._functorch.config.patch(activation_memory_tiling=change != "setting"),
             torch.compiler.config.patch(force_disable_caches=change == "disabled"),
         ):

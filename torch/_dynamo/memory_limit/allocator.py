@@ -65,6 +65,11 @@ def obtainable_bytes(device: torch.device) -> int | None:
     return min(free_bytes + module.memory_reserved(device), int(share * total))
 
 
+def settings() -> tuple[str | None, ...]:
+    """They decide how much it fragments."""
+    return tuple(map(os.getenv, ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")))
+
+
 def largest_free_segment_bytes(device: torch.device) -> int:
     """After a step, that of its largest tensor. One that can expand does not count."""
     if device.type != "cuda" or torch.cuda.get_allocator_backend() != "native":

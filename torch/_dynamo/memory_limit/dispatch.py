@@ -309,7 +309,8 @@ class Dispatcher:
             or torch.compiler.config.force_disable_caches
         ):
             return None
-        device = self.conditions.device_spec, torch.get_num_threads()
+        spec = self.conditions.device_spec
+        device = spec, torch.get_num_threads(), allocator.settings()
         limits = self.conditions.asked_bytes, self.conditions.host_bytes
         return cache.key_of("memory_limit", key, limits, device, torch_key())
 

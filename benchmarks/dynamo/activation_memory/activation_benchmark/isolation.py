@@ -144,6 +144,7 @@ def _child(
         pipe.send(work(pause))
     except Exception as error:
         pipe.send(_failure_from_exception(error))
+    gc.unfreeze()  # Or Triton's bindings report leaks at exit.
 
 
 def _failure_from_exception(error: Exception) -> ArmFailed:
