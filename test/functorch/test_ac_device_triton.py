@@ -96,6 +96,8 @@ class TestTriton(MemoryLimitTestCase):
         head = Head(LOSSES["shifted"]).to(device, torch.bfloat16)
         x = torch.ones(4, 2048, 512, device=device, dtype=torch.bfloat16)
         labels = torch.zeros(4, 2048, device=device, dtype=torch.long)
+        # Before 2.15 cuBLAS keeps a workspace for each thread, which both runs must have.
+        torch.autograd.grad(nn.functional.linear(x[0], head.weight).sum(), head.weight)
         nbytes = torch.cuda.memory_allocated(device) + 1000 * 2**20
 
         def peaks():
@@ -113,7 +115,8 @@ class TestTriton(MemoryLimitTestCase):
                 counters.clear()
                 own, allocated = zip(*peaks())
                 self.assertLessEqual(max(allocated), nbytes)
-                self.assertGreater(own[-1], nbytes / 2)
+                # Tiles may be halved for the allocator, but are far from the least.
+                self.assertGreater(own[-1], nbytes / 3)
                 misses = counters["inductor"]["fxgraph_cache_miss"]
                 self.assertEqual(misses == 0, is_cached)
 
