@@ -61,8 +61,7 @@ class TestSteps(MemoryLimitTestCase):
         rows = re.findall(r"\| \d \| (\S+) \| (\S+) \|", printed.getvalue())
         allocated, reserved = ([*map(float, column)] for column in zip(*rows))
         self.assertLessEqual(max(reserved), gib)
-        # Up to a quarter is left for the allocator.
-        self.assertGreater(allocated[-1], 0.7 * gib)
+        self.assertGreater(allocated[-1], 0.8 * gib)
         self.assertEqual(status, 0)
 
     @slowTest

@@ -115,8 +115,7 @@ class TestTriton(MemoryLimitTestCase):
                 counters.clear()
                 own, allocated = zip(*peaks())
                 self.assertLessEqual(max(allocated), nbytes)
-                # Tiles may be halved for the allocator, but are far from the least.
-                self.assertGreater(own[-1], nbytes / 3)
+                self.assertGreater(own[-1], nbytes / 2)
                 misses = counters["inductor"]["fxgraph_cache_miss"]
                 self.assertEqual(misses == 0, is_cached)
 

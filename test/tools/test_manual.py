@@ -38,8 +38,7 @@ EXAMPLES = examples("docs/fitting.md")
 @instantiate_parametrized_tests
 class TestManual(MemoryLimitTestCase):
     def test_readme_starts_with_examples_that_are_run(self):
-        for example in examples("README.md")[:2]:
-            self.assertIn(example, EXAMPLES)
+        self.assertEqual(examples("README.md")[:2], [EXAMPLES[0], EXAMPLES[4]])
 
     @parametrize("number", range(len(EXAMPLES)))
     def test_example_trains_a_compiled_graph_under_its_limit(self, number):
