@@ -22,7 +22,7 @@ class TestRerun(BudgetTestCase):
 
         def dropping(*args):
             return run_dropping_saved(
-                forward, args, RerunInputs((1,), (0,)), lambda: None
+                forward, args, RerunInputs((1,), (0,)), lambda: None, {}
             )
 
         def results(run):
@@ -36,7 +36,7 @@ class TestRerun(BudgetTestCase):
 
     def test_an_input_that_was_changed_raises(self):
         x = torch.ones(4, requires_grad=True).clone()
-        y = run_dropping_saved(torch.exp, [x], RerunInputs((), (0,)), lambda: None)
+        y = run_dropping_saved(torch.exp, [x], RerunInputs((), (0,)), lambda: None, {})
         x.zero_()
         self.assertRaisesRegex(RuntimeError, "inplace operation", y.sum().backward)
 

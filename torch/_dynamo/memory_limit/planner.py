@@ -39,8 +39,8 @@ if TYPE_CHECKING:
 _WORTH_A_COMPILE = 0.01
 # A plan that saves more can send more, which leaves headroom again.
 _ROUNDS_WITH_HOST = 2
-# What twice the tiles leave of working memory. Sums and results do not shrink.
-_HALF = 0.6
+# A share of working memory. It is over half, since sums and results do not shrink.
+_LEFT_BY_TWICE_THE_TILES = 0.6
 
 
 class Outcome(NamedTuple):
@@ -281,11 +281,8 @@ class Planner:
         left = set(plans)
         while left:
             stage = max(sorted(left), key=lambda s: working_bytes(best[s]))
-            own, nbytes = best[stage].phase_bytes, working_bytes(best[stage])
-            limits = (min(n, own.saved_bytes + int(_HALF * nbytes)) for n in own)
             if (
-                nbytes > max(own.saved_bytes, LEAST_FRAGMENTATION * self._limit_bytes)
-                and (other := self._ask(stage, PhaseBytes(*limits)))
+                (other := self._halved(stage, best[stage]))
                 and allocation.cost(smaller := best | {stage: other}) <= most_cost
                 and allocation.fits(smaller, plans)
             ):
@@ -293,6 +290,14 @@ class Planner:
             else:
                 left.remove(stage)
         return best
+
+    def _halved(self, stage: StageId, plan: PlanSpec) -> PlanSpec | None:
+        """A plan with about half the working memory, if that is large enough to matter."""
+        own, nbytes = plan.phase_bytes, working_bytes(plan)
+        if nbytes <= max(own.saved_bytes, LEAST_FRAGMENTATION * self._limit_bytes):
+            return None
+        most_bytes = own.saved_bytes + int(_LEFT_BY_TWICE_THE_TILES * nbytes)
+        return self._ask(stage, PhaseBytes(*(min(n, most_bytes) for n in own)))
 
     def _in_headroom(self, plans: Plans, start: Plans) -> dict[StageId, PlanSpec]:
         """Offer each stage what the others leave, the costliest first."""

@@ -8,7 +8,6 @@ comes. A fast plan is then as safe as the leanest, and need not be compiled twic
 
 from __future__ import annotations
 
-from types import MappingProxyType
 from typing import Any, NamedTuple, TYPE_CHECKING
 
 import torch
@@ -94,7 +93,7 @@ def run_dropping_saved(
     args: Sequence[Any],
     inputs: RerunInputs,
     after_rerun: Callable[[], None],
-    stand_ins: Mapping[int, Callable[[], torch.Tensor]] = MappingProxyType({}),
+    stand_ins: Mapping[int, Callable[[], torch.Tensor]],
 ) -> Any:
     """``stand_ins`` give arguments back, by position. Those are not held meanwhile."""
     from torch._inductor.utils import clone_preserve_strides
