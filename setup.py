@@ -27,7 +27,7 @@ setup(
     license="BSD-3-Clause",
     python_requires=">=3.10",
     # Never the torch/ directory: that reaches PyTorch through the series.
-    packages=["activation_benchmark", "torch_knapsack"],
+    packages=["activation_benchmark", "torch_knapsack", "torch_knapsack.estimate"],
     package_dir={
         # `sweep` and `demo` measure as the harness does.
         "activation_benchmark": "benchmarks/dynamo/activation_memory/activation_benchmark",

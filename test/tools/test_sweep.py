@@ -12,7 +12,6 @@ import unittest
 from pathlib import Path
 from unittest import mock
 
-from activation_benchmark import planning
 from activation_benchmark.arms import Arm, Result
 
 from torch.testing._internal.common_utils import (
@@ -122,6 +121,9 @@ class TestCommands(TestCase):
             code, out, err = self.main("demo --seq-len 64 --output demo.csv")
         self.assertEqual(code, 0, err)
         self.assertIn("MemoryLimit on cpu, settled after step 5", out)
+        self.assertRegex(
+            out, r"estimate .* --card L4 .*\nFits: (.*\n)+  with the expert +\d"
+        )
         eager, hand = self.rows("demo.csv")
         self.assertLess(int(hand["peak_bytes"]), int(eager["peak_bytes"]) / 2)
         self.assertLess(float(hand["gradient_error"]), 1e-5)
@@ -161,7 +163,7 @@ class TestCommands(TestCase):
         self.assertFalse(Path("sweep.csv").exists())
 
     def test_unpatched_torch_is_told_to_apply(self):
-        with mock.patch.object(planning, "is_patched", lambda: False):
+        with mock.patch.dict(sys.modules, {"torch._dynamo.memory_limit.dry": None}):
             code, _, err = self.main("demo")
         self.assertEqual(code, 1)
         self.assertIn("run `torch-knapsack apply`", err)

@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from . import sweep_cli
+from . import estimate_cli, sweep_cli
 from .checkout import Checkout
 from .errors import ToolError
 from .install import Install
@@ -68,6 +68,7 @@ def _parser() -> argparse.ArgumentParser:
                 help="take any version on which every hunk matches; an install must "
                 "then pass a self-check, or is put back as it was",
             )
+    estimate_cli.add_command(subparsers)
     sweep_cli.add_commands(subparsers)
     return parser
 
@@ -78,7 +79,7 @@ def main(argv: list[str] | None = None) -> int:
         return args.run(args)
     except (ToolError, OSError) as error:
         print(f"torch-knapsack: error: {error}", file=sys.stderr)
-        return 1
+        return getattr(error, "exit_status", 1)
     except KeyboardInterrupt:
         print("torch-knapsack: interrupted", file=sys.stderr)
         return 130

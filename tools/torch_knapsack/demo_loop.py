@@ -1,4 +1,4 @@
-"""The end of the demo: a training loop under one limit for its whole step."""
+"""The middle of the demo: a training loop under one limit for its whole step."""
 
 import contextlib
 from collections.abc import Callable

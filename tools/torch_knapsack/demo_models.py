@@ -7,6 +7,7 @@ from activation_benchmark.arms import find_head, InvalidStep, Step
 import torch
 import torch.nn.functional as F
 from torch import nn, Tensor
+from torch_knapsack.by_layer import layers_of
 
 
 _LAYERS = 8
@@ -113,12 +114,5 @@ def hugging_face_step(model_id: str, batch_size: int, seq_len: int) -> Step:
     def loss_fn(output: Any) -> Tensor:
         return F.cross_entropy(output.logits.flatten(0, 1), model.demo_targets)
 
-    classes = sorted(_layer_classes(model))
+    classes = sorted({type(layer).__name__ for layer in layers_of(model)})
     return Step(model.train(), (), inputs, loss_fn, classes, find_head(model))
-
-
-def _layer_classes(module: nn.Module) -> set[str]:
-    """A transformer's layers are the members of its outermost lists."""
-    if isinstance(module, nn.ModuleList):
-        return {type(layer).__name__ for layer in module}
-    return {name for child in module.children() for name in _layer_classes(child)}

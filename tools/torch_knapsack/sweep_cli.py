@@ -2,15 +2,21 @@
 
 import argparse
 import functools
-import importlib.util
 from pathlib import Path
 from typing import Any
 
-from .errors import ToolError
+from .errors import (
+    check_file_path,
+    check_plot_path,
+    require,
+    require_patched,
+    ToolError,
+)
 
 
 SOLVERS = ("dp", "dp_knapsack_sliding_hirschberg", "peak_aware")
 _OTHER_SOLVERS = ("greedy", "ilp", "dynamic_memory_budget_dp")
+_ESTIMATED_TOKENS = 2**18
 
 
 def add_commands(subparsers: Any) -> None:
@@ -100,35 +106,13 @@ def _fraction(text: str) -> float:
     raise argparse.ArgumentTypeError(f"{text} is not a number from 0 to 1")
 
 
-def _require(package: str, purpose: str) -> None:
-    if importlib.util.find_spec(package) is None:
-        raise ToolError(f"{purpose} needs {package}: run `pip install {package}`")
-
-
 def _check_environment(args: argparse.Namespace) -> None:
     """Fail now on whatever would otherwise fail after minutes of measuring."""
-    for option, path in (("--output", args.output), ("--plot", args.plot)):
-        if path is not None and not path.parent.is_dir():
-            raise ToolError(f"{option}: there is no folder {path.parent}")
-        if path is not None and path.is_dir():
-            raise ToolError(f"{option}: {path} is a folder, not a file")
+    if args.output is not None:
+        check_file_path("--output", args.output)
     if args.plot is not None:
-        if args.plot.suffix not in (".png", ".svg", ".pdf"):
-            raise ToolError(f"--plot: {args.plot} must end in .png, .svg or .pdf")
-        _require("matplotlib", "--plot")
-    try:
-        from activation_benchmark.planning import is_patched
-    except ModuleNotFoundError as error:
-        if error.name in ("torch", "torch._functorch", "torch.utils"):
-            raise ToolError("PyTorch is not installed in this environment") from error
-        patched = False
-    else:
-        patched = is_patched()
-    if not patched:
-        raise ToolError(
-            "this PyTorch is not patched, or has an older series: "
-            "run `torch-knapsack apply` first"
-        )
+        check_plot_path(args.plot)
+    require_patched()
 
 
 def _demo(args: argparse.Namespace) -> int:
@@ -140,14 +124,28 @@ def _demo(args: argparse.Namespace) -> int:
         build = functools.partial(demo_models.decoder_step, *shape)
         title, preload = "Llama-style decoder", []
     else:
-        _require("transformers", "--model")
+        require("transformers", "--model")
         shape = (args.batch_size or 4, args.seq_len)
         build = functools.partial(demo_models.hugging_face_step, args.model, *shape)
         title, preload = args.model, ["transformers.modeling_utils"]
     title += f", {shape[0]} x {shape[1]} tokens, training mode"
     code = sweep.run(args, build, title, checkpoint=True, preload=preload, expert=True)
     demo_loop.run(build, args.backend)
+    _estimate(args.model or f"{demo_models.__name__}:decoder_step", args.seq_len)
     return code
+
+
+def _estimate(model: str, seq_len: int) -> None:
+    from .estimate import estimate
+
+    batch_size = max(_ESTIMATED_TOKENS // seq_len, 1)
+    print(
+        "\nWould a far larger batch fit a card that is not here?\n\n"
+        f"$ torch-knapsack estimate {model} --card L4 --batch-size {batch_size} "
+        f"--seq-len {seq_len}",
+        flush=True,
+    )
+    print(estimate(model, "L4", batch_size=batch_size, seq_len=seq_len))
 
 
 def _sweep(args: argparse.Namespace) -> int:

@@ -13,12 +13,31 @@ from torch import nn, Tensor
 
 
 def load_step(spec: str, layer_classes: Sequence[str], head: str | None = None) -> Step:
-    make_step = _find_function(spec)
+    step = step_from(find_function(spec), spec)
+    model = step.model
+    present = sorted({_type(module) for module in model.modules()})
+    for name in layer_classes:
+        if name not in present:
+            raise InvalidStep(
+                f"--layer-class: the model has no {name}; it has {', '.join(present)}"
+            )
+    linear = [path for path, m in model.named_modules() if isinstance(m, nn.Linear)]
+    if head is not None and head not in linear:
+        raise InvalidStep(
+            f"--head: the model has no linear layer at {head}; "
+            f"its last are {', '.join(linear[-3:]) or 'none'}"
+        )
+    return step._replace(layer_classes=layer_classes, head=head)
+
+
+def step_from(make_step: Callable[[], Any], spec: str) -> Step:
     try:
         made = make_step()
     except Exception as error:
         raise InvalidStep(f"{spec}() raised:\n{_users_traceback(error)}") from error
 
+    if isinstance(made, Step):
+        return made
     if not isinstance(made, (tuple, list)) or len(made) not in (2, 3):
         got = f"{len(made)} values" if isinstance(made, (tuple, list)) else _type(made)
         raise InvalidStep(
@@ -41,23 +60,10 @@ def load_step(spec: str, layer_classes: Sequence[str], head: str | None = None) 
         raise InvalidStep(
             f"{spec}: inputs must be a tensor, a tuple or a dict, not {_type(inputs)}"
         )
-
-    present = sorted({_type(module) for module in model.modules()})
-    for name in layer_classes:
-        if name not in present:
-            raise InvalidStep(
-                f"--layer-class: the model has no {name}; it has {', '.join(present)}"
-            )
-    linear = [path for path, m in model.named_modules() if isinstance(m, nn.Linear)]
-    if head is not None and head not in linear:
-        raise InvalidStep(
-            f"--head: the model has no linear layer at {head}; "
-            f"its last are {', '.join(linear[-3:]) or 'none'}"
-        )
-    return Step(model, args, kwargs, loss_fn, layer_classes, head)
+    return Step(model, args, kwargs, loss_fn)
 
 
-def _find_function(spec: str) -> Callable[[], Any]:
+def find_function(spec: str) -> Callable[[], Any]:
     module_name, _, function_name = spec.partition(":")
     if not all(
         part.isidentifier() for part in (*module_name.split("."), function_name)

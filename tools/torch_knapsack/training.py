@@ -7,8 +7,6 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tqdm.auto import tqdm
-
 import torch
 from torch.utils.memory_limit import MemoryLimit
 
@@ -91,6 +89,8 @@ class LimitedSteps(contextlib.ExitStack):
         }
 
     def _explain(self) -> None:
+        from tqdm.auto import tqdm  # Every trainer has it.
+
         self._speaks = False
         message = (
             f"{self.limit!r}: compiling the model, and planning what to recompute. "

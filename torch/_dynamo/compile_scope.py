@@ -16,7 +16,7 @@ import torch
 from torch._dynamo import activation_budget
 from torch._dynamo.guards import _get_closure_vars, GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource, GlobalStateSource
-from torch._subclasses.fake_tensor import is_fake
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, is_fake
 
 
 if TYPE_CHECKING:
@@ -49,6 +49,14 @@ class Scope(Protocol):
 
 # Not per thread: backward may have its own, and checkpoint() calls graphs there.
 active: Scope | None = None
+
+
+class StandInMode(FakeTensorMode):
+    """Its tensors take the place of a step's real ones, where other fakes trace it."""
+
+
+def is_stand_in(value: object) -> bool:
+    return isinstance(value, FakeTensor) and isinstance(value.fake_mode, StandInMode)
 
 
 def keeps_graphs_whole() -> bool:
@@ -103,7 +111,8 @@ def call_compiler(
     tensors = [x for x in (*inputs, *gm.parameters()) if torch.is_tensor(x)]
     trains = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
     has_weights = any(isinstance(x, torch.nn.Parameter) for x in tensors)
-    if not (trains or has_weights) or output.export or any(map(is_fake, tensors)):
+    is_traced = any(is_fake(x) and not is_stand_in(x) for x in tensors)
+    if not (trains or has_weights) or output.export or is_traced:
         return compiler(gm, inputs)
     if active is None:
         source = AttrSource(output.root_tx.import_source(__name__), "active")

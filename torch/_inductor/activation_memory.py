@@ -48,6 +48,7 @@ from torch._functorch._activation_checkpointing.compat import (
     realize_threshold,
     size_hint,
 )
+from torch._functorch._activation_checkpointing.device import is_cpu
 from torch._functorch._activation_checkpointing.memory.backend import BackendModel
 from torch._higher_order_ops.auto_functionalize import (
     auto_functionalized,
@@ -186,7 +187,7 @@ def _broadcasts(reader: fx.Node, node: fx.Node) -> bool:
 
 def _writes_on_cpu(node: fx.Node) -> bool:
     results = pytree.tree_leaves(node.meta.get("val"))
-    return all(r.device.type == "cpu" for r in results if isinstance(r, torch.Tensor))
+    return all(is_cpu(r.device) for r in results if isinstance(r, torch.Tensor))
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ __all__ = ["MemoryLimit"]
 _MOST_WITHOUT_UNIT = 1024
 
 
-def _read_limit(
+def read_limit(
     limit: int | float | str, label: str = "MemoryLimit", whole: str = "the device"
 ) -> tuple[int, float]:
     """A number of bytes, or else a share of the whole."""
@@ -48,7 +48,7 @@ def _read_limit(
 
 
 def _read_host(host: int | float | str) -> int:
-    nbytes, share = _read_limit(host, "MemoryLimit's host", "the machine's memory")
+    nbytes, share = read_limit(host, "MemoryLimit's host", "the machine's memory")
     total_bytes = allocator.total_bytes(torch.device("cpu"))
     ranks = int(os.getenv("LOCAL_WORLD_SIZE", "1"))
     if ranks * nbytes > total_bytes:
@@ -106,7 +106,7 @@ class MemoryLimit:
     ) -> None:
         self._limit, self._strict, self._host = limit, strict, host
         self._host_bytes = 0 if host is None else _read_host(host)
-        self._nbytes, self._share = _read_limit(limit)
+        self._nbytes, self._share = read_limit(limit)
         # An empty tensor gives "cuda" its index.
         self._device = None if device is None else torch.empty(0, device=device).device
         self._controller: Controller | None = None

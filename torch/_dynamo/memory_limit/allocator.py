@@ -23,6 +23,8 @@ class Statistics(NamedTuple):
 
 def statistics(device: torch.device) -> Statistics | None:
     """Those of the caching allocator, if the device has one."""
+    if device.type == "meta":
+        return None
     read = getattr(torch.get_device_module(device), "memory_stats_as_nested_dict", None)
     if not (stats := read and read(device)):
         return None

@@ -14,6 +14,7 @@ from typing import Any, TYPE_CHECKING
 
 import torch
 from .host_pool import as_bytes, HostPool
+from .storages import is_plain
 
 
 if TYPE_CHECKING:
@@ -32,9 +33,9 @@ class Link:
             weakref.WeakValueDictionary()
         )
 
-    def can_hold(self, value: object) -> bool:
+    def can_hold(self, value: Any) -> bool:
         return (
-            type(value) is torch.Tensor
+            is_plain(value)
             and value.device == self.device
             and value.layout == torch.strided
             and not (value.is_nested or value.is_quantized or value.is_inference())

@@ -50,7 +50,7 @@ class Status(NamedTuple):
     host_bytes: int
 
 
-def _columns(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+def columns(rows: Sequence[Sequence[str]]) -> Iterator[str]:
     widths = [max(map(len, column)) for column in zip(*rows)]
     for name, *cells in rows:
         figures = (cell.rjust(width) for cell, width in zip(cells, widths[1:]))
@@ -146,16 +146,20 @@ def slowdown(graphs: Iterable[Graph]) -> float:
     return added / seconds if seconds else 0
 
 
-def table(status: Status) -> str:
+def table(status: Status, card: str | None = None) -> str:
+    """With the name of a card, the steps were those of a dry run on that."""
     state = "settled" if status.is_settled else "measuring"
     lines = [f"MemoryLimit on {status.device}, {state} after step {status.steps}"]
+    if card:
+        lines = [f"MemoryLimit on {card}" + ", leanest plans" * (not status.is_settled)]
     rows = [("limit", format_bytes(status.limit_bytes))]
     if status.fragmentation_bytes:
         rows.append(
             ("left for the allocator", format_bytes(status.fragmentation_bytes))
         )
     if status.peak:
-        rows.append(("measured peak", format_bytes(status.peak.nbytes)))
+        how = "predicted" if card else "measured"
+        rows.append((f"{how} peak", format_bytes(status.peak.nbytes)))
         rows += _composition(status, status.peak)
     if status.host_limit_bytes:
         offloads = (x for graph in status.graphs for x in graph.offloads.values())
@@ -166,7 +170,7 @@ def table(status: Status) -> str:
         ]
     if status.graphs:
         rows.append(("predicted slowdown", f"{slowdown(status.graphs):.0%}"))
-    lines += _columns(rows)
+    lines += columns(rows)
     if status.graphs:
         header = (
             "graph",
@@ -176,7 +180,7 @@ def table(status: Status) -> str:
             "recomputed",
             "tiled regions",
         )
-        lines += ["", *_columns([header, *map(_graph_row, status.graphs.items())])]
+        lines += ["", *columns([header, *map(_graph_row, status.graphs.items())])]
     notes = [note.partition("\n")[0] for note in status.notes]
     if any(map(_checkpoints_in_vain, status.graphs)):
         notes.append(
@@ -209,7 +213,7 @@ def refusal(status: Status, lowest: Snapshot, host_bytes: int | None) -> str:
             "as the parameters. Give the optimizer fused=True, which needs none, or else "
             "foreach=False. Or raise the limit, or pass strict=False to go on."
         )
-    return "\n".join([head, *_columns(list(_composition(status, lowest))), advice])
+    return "\n".join([head, *columns(list(_composition(status, lowest))), advice])
 
 
 def lowered(device: torch.device, limit_bytes: int, asked_bytes: int) -> str:

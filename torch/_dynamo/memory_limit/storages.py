@@ -11,6 +11,7 @@ from collections import Counter
 from typing import Any, NamedTuple, TYPE_CHECKING
 
 import torch
+from torch._dynamo.compile_scope import is_stand_in
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakTensorKeyDictionary
@@ -55,6 +56,13 @@ class Snapshot(NamedTuple):
     serial: int = 0
 
 
+def is_plain(value: object) -> bool:
+    """Whether it is a tensor that is no parameter, and no subclass."""
+    return type(value) is torch.Tensor or (
+        is_stand_in(value) and not isinstance(value, torch.nn.Parameter)
+    )
+
+
 def storages_of(values: Iterable[Any]) -> Iterator[torch.UntypedStorage]:
     """Those of the real tensors among ``values``, and inside lists and subclasses."""
     for value in values:
@@ -66,6 +74,8 @@ def storages_of(values: Iterable[Any]) -> Iterator[torch.UntypedStorage]:
             if is_traceable_wrapper_subclass(value):
                 inner = [getattr(value, name) for name in value.__tensor_flatten__()[0]]
                 found = list(storages_of(inner))
+            elif is_stand_in(value):
+                found = [value.untyped_storage()]
             elif torch._C._dispatch_keys(value).has(torch._C.DispatchKey.Python):
                 continue
             elif value.is_sparse:
@@ -105,13 +115,16 @@ class LiveStorages:
         for entry in list(self.entries.values()):
             if entry.owner not in (Use.WEIGHTS, Use.OPTIMIZER):
                 self.hand_over(entry, Use.OTHER)
+        self._count_what_exists()
+        self.assign_state()
+
+    def _count_what_exists(self) -> None:
         if (stats := allocator.statistics(self.device)) is None:
             self._scan_heap()
         self.refresh()
         if stats:
             self._add_unmet(max(stats.allocated_bytes - self.live_bytes, 0))
             self.agree_with(stats.allocated_bytes)
-        self.assign_state()
 
     def _scan_heap(self) -> None:
         gc.collect()

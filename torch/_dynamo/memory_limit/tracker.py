@@ -31,7 +31,7 @@ from torch.utils.flop_counter import flop_registry
 from . import allocator
 from .causes import made_here, WholeTensor
 from .inputs import InputUses
-from .storages import LASTING, Snapshot, storages_of, Use
+from .storages import is_plain, LASTING, Snapshot, storages_of, Use
 from .trace import BaseBytes, Point, Trace
 
 
@@ -240,6 +240,9 @@ class Tracker:
     @torch.compiler.disable
     def _before_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         self._in_optimizer = True
+        # No graph reads FSDP's shards.
+        for group in optimizer.param_groups:
+            self.storages.meet(group["params"], Use.OTHER)
         self.storages.assign_optimizer(optimizer)
 
     @torch.compiler.disable
@@ -259,7 +262,7 @@ class Tracker:
             self.eager_flops += flops if isinstance(flops, int) else 0
         self.storages.meet(operands, Use.EAGER)
         is_eager = not (self._running or self._in_inference or self._in_optimizer)
-        if is_eager and type(result) is torch.Tensor and not in_backward():
+        if is_eager and is_plain(result) and not in_backward():
             self._note_eager(result)
         self._allocated([result])
 
@@ -342,7 +345,7 @@ class Tracker:
         found = (
             (index, entries.get(storage._cdata))
             for index, value in enumerate(args)
-            if type(value) is torch.Tensor
+            if is_plain(value)
             for storage in storages_of([value])
         )
         return {i: (e, e.nbytes) for i, e in found if e and e.owner is Use.EAGER}

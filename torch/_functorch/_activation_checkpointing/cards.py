@@ -14,6 +14,8 @@ class Card(NamedTuple):
 
     # What CUDA reports as the total, which is less than the name says.
     memory_gib: float
+    # Ten times its compute capability, as in sm_90.
+    capability: int
     multiprocessors: int
     # Dense matmuls that accumulate in float32, in TFLOP/s. A card that lacks a type has
     # the rate of the one that stands in for it.
@@ -29,23 +31,23 @@ class Card(NamedTuple):
 
 # By the name that torch.cuda.get_device_name gives.
 CARDS = {
-    "Tesla T4": Card(14.5, 40, 8.1, 8.1, 65, 8.1, 65, 320, 16),
-    "NVIDIA L4": Card(22.0, 58, 30.3, 60, 121, 121, 242, 300, 32),
-    "NVIDIA A10G": Card(22.0, 80, 35, 35, 70, 70, 70, 600, 32),
-    "NVIDIA L40S": Card(44.3, 142, 91.6, 183, 362, 362, 733, 864, 32),
-    "NVIDIA GeForce RTX 3090": Card(23.5, 82, 35.6, 35.6, 71, 71, 71, 936, 32),
-    "NVIDIA GeForce RTX 4090": Card(23.5, 128, 82.6, 82.6, 165, 165, 330, 1008, 32),
-    "NVIDIA GeForce RTX 5090": Card(31.3, 170, 105, 105, 210, 210, 419, 1792, 64),
-    "NVIDIA A100-PCIE-40GB": Card(39.3, 108, 19.5, 156, 312, 312, 312, 1555, 32),
-    "NVIDIA A100-SXM4-40GB": Card(39.3, 108, 19.5, 156, 312, 312, 312, 1555, 32),
-    "NVIDIA A100 80GB PCIe": Card(79.1, 108, 19.5, 156, 312, 312, 312, 1935, 32),
-    "NVIDIA A100-SXM4-80GB": Card(79.1, 108, 19.5, 156, 312, 312, 312, 2039, 32),
-    "NVIDIA H100 PCIe": Card(79.1, 114, 51, 378, 756, 756, 1513, 2000, 64),
-    "NVIDIA H100 80GB HBM3": Card(79.1, 132, 67, 495, 989, 989, 1979, 3350, 64),
-    "NVIDIA H100 NVL": Card(93.0, 132, 60, 418, 835, 835, 1671, 3900, 64),
-    "NVIDIA H200": Card(139.7, 132, 67, 495, 989, 989, 1979, 4800, 64),
-    "NVIDIA H200 NVL": Card(139.7, 132, 60, 418, 835, 835, 1671, 4800, 64),
-    "NVIDIA B200": Card(178.3, 148, 75, 1125, 2250, 2250, 4500, 7700, 64),
+    "Tesla T4": Card(14.5, 75, 40, 8.1, 8.1, 65, 8.1, 65, 320, 16),
+    "NVIDIA L4": Card(22.0, 89, 58, 30.3, 60, 121, 121, 242, 300, 32),
+    "NVIDIA A10G": Card(22.0, 86, 80, 35, 35, 70, 70, 70, 600, 32),
+    "NVIDIA L40S": Card(44.3, 89, 142, 91.6, 183, 362, 362, 733, 864, 32),
+    "NVIDIA GeForce RTX 3090": Card(23.5, 86, 82, 35.6, 35.6, 71, 71, 71, 936, 32),
+    "NVIDIA GeForce RTX 4090": Card(23.5, 89, 128, 82.6, 82.6, 165, 165, 330, 1008, 32),
+    "NVIDIA GeForce RTX 5090": Card(31.3, 120, 170, 105, 105, 210, 210, 419, 1792, 64),
+    "NVIDIA A100-PCIE-40GB": Card(39.3, 80, 108, 19.5, 156, 312, 312, 312, 1555, 32),
+    "NVIDIA A100-SXM4-40GB": Card(39.3, 80, 108, 19.5, 156, 312, 312, 312, 1555, 32),
+    "NVIDIA A100 80GB PCIe": Card(79.1, 80, 108, 19.5, 156, 312, 312, 312, 1935, 32),
+    "NVIDIA A100-SXM4-80GB": Card(79.1, 80, 108, 19.5, 156, 312, 312, 312, 2039, 32),
+    "NVIDIA H100 PCIe": Card(79.1, 90, 114, 51, 378, 756, 756, 1513, 2000, 64),
+    "NVIDIA H100 80GB HBM3": Card(79.1, 90, 132, 67, 495, 989, 989, 1979, 3350, 64),
+    "NVIDIA H100 NVL": Card(93.0, 90, 132, 60, 418, 835, 835, 1671, 3900, 64),
+    "NVIDIA H200": Card(139.7, 90, 132, 67, 495, 989, 989, 1979, 4800, 64),
+    "NVIDIA H200 NVL": Card(139.7, 90, 132, 60, 418, 835, 835, 1671, 4800, 64),
+    "NVIDIA B200": Card(178.3, 100, 148, 75, 1125, 2250, 2250, 4500, 7700, 64),
 }
 
 # The shares of a peak rate that large kernels and copies are taken to sustain.
@@ -103,6 +105,7 @@ def _measure(device: torch.device) -> Card:
     pinned = torch.empty(2**24, dtype=torch.uint8, device="cpu", pin_memory=True)
     return Card(
         properties.total_memory / 2**30,
+        10 * properties.major + properties.minor,
         properties.multi_processor_count,
         # It was measured at the precision that is set.
         float32,

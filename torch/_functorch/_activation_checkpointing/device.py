@@ -1,5 +1,8 @@
 """What the planner knows of a device. It asks none itself, so the device need not exist."""
 
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 
 import torch
@@ -55,8 +58,28 @@ def describe_card(card: Card, allows_tf32: bool = False) -> DeviceSpec:
     )
 
 
+_stand_in: ContextVar[DeviceSpec | None] = ContextVar("stand_in", default=None)
+
+
+@contextlib.contextmanager
+def cpu_standing_for(spec: DeviceSpec) -> Iterator[None]:
+    """Plan CPU tensors as if they were on a device that this machine need not have."""
+    token = _stand_in.set(spec)
+    try:
+        yield
+    finally:
+        _stand_in.reset(token)
+
+
+def is_cpu(device: torch.device) -> bool:
+    """Whether it is a CPU that stands for nothing else."""
+    return device.type == "cpu" and _stand_in.get() is None
+
+
 def describe_device(device: torch.device) -> DeviceSpec:
     """A device of this machine. An accelerator that is not CUDA's passes for an A100."""
+    if device.type == "cpu" and (spec := _stand_in.get()):
+        return spec
     if device.type == "cuda" and torch.cuda.is_available():
         properties = torch.cuda.get_device_properties(device)
         allows_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TYPE_CHECKING
 import torch
 import torch.utils._pytree as pytree
 from torch import fx
+from ..device import is_cpu
 from .ops import is_pointwise, op_packet
 from .sizes import dim_order, shape_of
 from .values import get_argument, IN_PLACE, is_tensor
@@ -377,7 +378,7 @@ def _attention(node: fx.Node) -> Iterator[Split]:
         reads = _named(node, **dict.fromkeys(names, dim))
         yield Split((*reads, *_broadcast(masks, shape_of(query), dim)), tuple(writes))
     # By query, so that a mask can be made a tile at a time. CUDA's kernels pad rows.
-    if query.meta["val"].is_cpu and not get_argument(node, "is_causal"):
+    if is_cpu(query.meta["val"].device) and not get_argument(node, "is_causal"):
         reads = _named(node, grad_out=2, query=2, out=2, logsumexp=2)
         reads += _broadcast(masks, shape_of(query), 2)
         if gradient := get_argument(node, "grad_out"):

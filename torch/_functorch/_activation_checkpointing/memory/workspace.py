@@ -30,6 +30,7 @@ from ..analysis.flops import count_flops, is_costly
 from ..analysis.ops import CONVOLUTIONS, is_pointwise, MATMULS, op_packet, tensor_bytes
 from ..analysis.values import aliased_input, get_argument, is_tensor
 from ..compat import size_hint
+from ..device import is_cpu
 from ..safety.recompute_rules import has_effects
 
 
@@ -207,7 +208,7 @@ def _is_worth_a_probe(node: fx.Node, backend: BackendModel) -> bool:
         searches = op_packet(node) in CONVOLUTIONS and torch.backends.cudnn.benchmark
         is_there = torch.cuda.is_available() and not searches
     else:
-        is_there = first.device.type == "cpu"
+        is_there = is_cpu(first.device)
     return (
         is_there
         and all(t.device == first.device for t in tensors)

@@ -13,6 +13,7 @@ from ..analysis.axes import Axis, out_of_view
 from ..analysis.ops import op_packet
 from ..analysis.sizes import as_size, dim_order, is_dense, shape_of, Size
 from ..analysis.values import storage_bytes, storage_root
+from ..device import is_cpu
 from ..memory.buffers import peak_of_body
 from ..safety.rewrites import add_op
 from ..transforms.parts import Part, PartBuilder
@@ -186,7 +187,8 @@ def _workspace_bytes(tracer: _Tracer, backend: BackendModel) -> int:
     sums = [v for v, kind in region.exports.items() if kind in ("sum", "mean")]
     narrow = {v: storage_bytes(v) for v in sums if v.meta["val"].element_size() < 4}
     wide = {v: accumulator_bytes(v, nbytes) for v, nbytes in narrow.items()}
-    widened = max((n for v, n in wide.items() if v.meta["val"].is_cpu), default=0)
+    on_cpu = (n for v, n in wide.items() if is_cpu(v.meta["val"].device))
+    widened = max(on_cpu, default=0)
     parts = sum(map(storage_bytes, graph.output_node().all_input_nodes))
     extra = sum(wide.values()) - sum(narrow.values())
     return extra + max(copies + running, parts + widened)

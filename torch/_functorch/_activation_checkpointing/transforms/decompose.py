@@ -22,6 +22,7 @@ from ..analysis.phases import Phases
 from ..analysis.sizes import as_size, bind_symbols, size_node, SIZE_OPS, symbols_in
 from ..analysis.values import get_argument, is_view, storage_bytes, storage_root
 from ..compat import size_hint
+from ..device import is_cpu
 from ..safety.decisions import pin_decisions
 from ..safety.recompute_rules import is_pure
 from ..safety.replay import make_replayable
@@ -172,7 +173,7 @@ class _Rewriter:
             return
         shape = [self._size(size) for size in val.shape]
         empty = functools.partial(add, aten.empty.memory_format, device=val.device)
-        if val.is_cpu:  # This is how its kernel draws.
+        if is_cpu(val.device):  # This is how its kernel draws.
             like = add(aten.expand.default, empty([], dtype=torch.bool), shape)
             self._replace_results(node, None, add(aten.bernoulli.p, like, 1 - p))
         else:

@@ -17,6 +17,7 @@ from ..analysis.flops import is_costly
 from ..analysis.ops import is_contiguous
 from ..analysis.sizes import shape_of
 from ..analysis.values import aliased_input, get_argument, IN_PLACE, storage_root
+from ..device import is_cpu
 from ..safety.rewrites import add_op
 
 
@@ -63,7 +64,7 @@ def _add_rows(total: fx.Node, head: fx.Node, rows: fx.Node) -> None:
         padded = add(aten.unsqueeze.default, add(aten.eq.Scalar, indices, padding), 1)
         gradient = add(aten.masked_fill.Scalar, gradient, padded, 0)
     # Each of the two adds in a fixed order on its device.
-    if total.meta["val"].is_cpu:
+    if is_cpu(total.meta["val"].device):
         result = add(aten.index_add.default, head, 0, indices, gradient)
     else:
         result = add(aten.index_put.default, head, [indices], gradient, True)

@@ -1,0 +1,168 @@
+"""
+Has fake CPU tensors go through the ops that CUDA tensors would, where memory differs.
+
+A build without CUDA has the meta kernels of CUDA's ops, but none of the code that chooses
+among them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import warnings
+from typing import Any, TYPE_CHECKING
+
+import torch
+from torch import fx, Tensor
+from torch._functorch._activation_checkpointing.analysis.flops import count_flops
+from torch._functorch._activation_checkpointing.memory.backend import BackendModel
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_map_only
+from .memo import describe_call
+from .tensors import TransparentMode
+
+
+if TYPE_CHECKING:
+    from collections.abc import Iterator, Sequence
+
+
+aten = torch.ops.aten
+
+# Autocast runs these in float32 on CUDA, and leaves them as they are on the CPU.
+_IN_FLOAT32 = (
+    aten.cumsum.default,
+    aten.exp.default,
+    aten.group_norm.default,
+    aten.layer_norm.default,
+    aten.log.default,
+    aten.log_softmax.int,
+    aten.logsumexp.default,
+    aten.pow.Tensor_Scalar,
+    aten.rsqrt.default,
+    aten.softmax.int,
+    aten.softplus.default,
+)
+# Of the rows of a head, and of a mask.
+_ALIGNMENT = 8
+
+
+def _attention(
+    capability: int,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """The first kernel that takes the operands, in the order of sdp_utils.cpp."""
+    mask, operands = attn_mask, (query, key, value)
+    if mask is not None and mask.dtype is torch.bool:
+        mask = torch.where(mask, query.new_zeros(()), query.new_full((), -torch.inf))
+    width = max(query.size(-1), value.size(-1))
+    is_dense = all(x.dim() == 4 and x.stride(-1) == 1 for x in operands)
+    is_half = is_dense and query.element_size() == 2 and capability >= 80
+    is_aligned = not (query.size(-1) % _ALIGNMENT or value.size(-1) % _ALIGNMENT)
+    is_fixed = mask is None or not mask.requires_grad
+    if is_half and capability in (90, 100) and is_aligned and is_fixed and width <= 128:
+        op = aten._scaled_dot_product_cudnn_attention
+        return op(*operands, mask, True, dropout_p, is_causal, scale=scale)[0]
+    if is_half and mask is None and query.size(-1) == value.size(-1) <= 256:
+        op = aten._scaled_dot_product_flash_attention
+        return op(*operands, dropout_p, is_causal, scale=scale)[0]
+    if is_dense and is_aligned and query.size(1) == key.size(1):
+        if mask is not None:
+            length = key.size(2)
+            if padding := -length % _ALIGNMENT:
+                mask = torch.nn.functional.pad(mask, (0, padding))[..., :length]
+            mask = mask.expand(*query.shape[:3], length)
+        op = aten._scaled_dot_product_efficient_attention
+        return op(*operands, mask, True, dropout_p, is_causal, scale=scale)[0]
+    return aten._scaled_dot_product_attention_math(
+        *operands, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+    )[0]
+
+
+def _dropout(x: Tensor, p: float, train: bool) -> Tensor:
+    """The CPU's keeps a mask of floats."""
+    return aten.native_dropout(x, p, train)[0] if train and p else x
+
+
+def _in_float32(op: Any, *args: Any, **kwargs: Any) -> Any:
+    def widened(x: Tensor) -> Tensor:
+        return x.float() if x.is_floating_point() and x.element_size() == 2 else x
+
+    with torch._C._DisableAutocast():
+        return op(*tree_map_only(Tensor, widened, args), **kwargs)
+
+
+@contextlib.contextmanager
+def choosing_as_cuda(capability: int) -> Iterator[None]:
+    """It changes the kernels of all threads."""
+    kernels = {
+        aten.scaled_dot_product_attention.default: functools.partial(
+            _attention, capability
+        ),
+        aten.dropout.default: _dropout,
+    }
+    with (
+        torch.library._scoped_library("aten", "IMPL") as library,
+        # With oneDNN, Inductor takes any convolution to be faster channels-last.
+        torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
+    ):
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Warning only once")
+            for op, kernel in kernels.items():
+                library.impl(op, kernel, "AutogradCPU")
+            for op in _IN_FLOAT32:
+                library.impl(op, functools.partial(_in_float32, op), "AutocastCPU")
+        yield
+
+
+def _as_node(op: Any, args: Any, kwargs: Any, result: Any) -> fx.Node:
+    graph = fx.Graph()
+
+    def operand(x: Tensor) -> fx.Node:
+        node = graph.placeholder("x")
+        node.meta["val"] = x
+        return node
+
+    node = graph.call_function(op, *tree_map_only(Tensor, operand, (args, kwargs)))
+    node.meta["val"] = result
+    return node
+
+
+@functools.cache
+def _runs_no_kernel(op: Any) -> bool:
+    is_view = op.is_view or op.overloadpacket in (aten.set_, aten._unsafe_view)
+    return is_view or "empty" in op.__name__ or torch.Tag.inplace_view in op.tags
+
+
+class EagerKernels(TransparentMode):
+    """Adds up the time of eager ops, and allocates their workspace, as the planner has them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.seconds = 0.0
+        self._known: dict[object, tuple[float, int]] = {}
+
+    def run(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        result = op(*args, **kwargs)
+        if result is None or _runs_no_kernel(op):
+            return result
+        key, _ = describe_call(op, args, kwargs)
+        if key is None or key not in self._known:
+            node, model = _as_node(op, tuple(args), kwargs, result), BackendModel()
+            with _disable_current_modes():
+                seconds = model.seconds(node, count_flops(node))
+                self._known[key] = seconds, model.workspace_bytes(node)
+            for own in node.graph.nodes:  # They refer to each other.
+                own.meta.clear()
+        seconds, workspace_bytes = self._known[key]
+        self.seconds += seconds
+        if workspace_bytes:
+            torch.empty(workspace_bytes, dtype=torch.uint8)
+        return result

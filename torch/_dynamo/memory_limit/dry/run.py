@@ -1,0 +1,170 @@
+"""Takes steps on a card that is not there: under a limit, on the leanest plans, or eagerly."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import replace
+from typing import Any, NamedTuple, Protocol, TYPE_CHECKING
+from unittest import mock
+
+import torch
+from torch._functorch import config
+from torch._functorch._activation_checkpointing.device import (
+    cpu_standing_for,
+    describe_card,
+)
+from torch._inductor import config as inductor_config
+from .. import allocator, report
+from ..controller import Controller, State
+from ..host_pool import HostPool
+from ..link import Link
+from ..storages import LiveStorages, Use
+from ..tracker import Tracker
+from .cuda_ops import choosing_as_cuda, EagerKernels
+
+
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+    from torch._functorch._activation_checkpointing.cards import Card
+    from ..storages import Snapshot
+    from .tensors import FakeWorld
+
+
+_CPU = torch.device("cpu")
+# A limit that has not settled by then never will, as nothing changes between dry steps.
+_MOST_STEPS = 12
+
+
+class Training(Protocol):
+    world: FakeWorld
+
+    def passes(self) -> None:
+        """The forward and backward passes of one step."""
+
+    def update(self) -> None:
+        """The optimizer's step, after which there are no gradients."""
+
+
+@contextlib.contextmanager
+def on_card(card: Card) -> Iterator[None]:
+    """All that is built or run on fake tensors must be so within this."""
+    spec = replace(
+        describe_card(card),
+        matmul_workspace_bytes=2**25 if card.capability >= 90 else 2**23,
+        resident_threads=card.multiprocessors
+        * (2048 if card.capability in (80, 90, 100) else 1536),
+    )
+    with (
+        cpu_standing_for(spec),
+        choosing_as_cuda(card.capability),
+        config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False),
+        inductor_config.patch(fx_graph_cache=False),
+        torch.random.fork_rng(devices=()),
+    ):
+        yield
+
+
+class _Storages(LiveStorages):
+    """Those of one world's tensors, which are on the meta device."""
+
+    def __init__(self, world: FakeWorld) -> None:
+        super().__init__(torch.device("meta"))
+        self.meet(world.tensors(), Use.OTHER)
+
+    def _count_what_exists(self) -> None:
+        super().refresh()
+
+    def refresh(self, only_resizing: bool = False) -> None:
+        """In a step there is no need, which saves looking at every storage for each op."""
+
+    def noting_resizes(self) -> contextlib.AbstractContextManager[object]:
+        resize = torch.UntypedStorage.resize_
+
+        def resize_(storage: torch.UntypedStorage, nbytes: int) -> Any:
+            resize(storage, nbytes)
+            if entry := self.entries.get(storage._cdata):
+                self.note(storage, entry.owner)
+            return storage
+
+        return mock.patch.object(torch.UntypedStorage, "resize_", resize_)
+
+
+class _Pool(HostPool):
+    def _new_slab(self) -> Any:
+        return None
+
+
+class _Link(Link):
+    def __init__(self, host_bytes: int) -> None:
+        super().__init__(_CPU, host_bytes)
+        self.pool = _Pool(host_bytes, is_pinned=False)
+
+    def copy(self, *_: Any, **__: Any) -> Any:
+        return self._stream.record_event()
+
+
+class DryRun(Controller):
+    """A limit's controller, for steps whose graphs ``compile_without_code`` compiles."""
+
+    def __init__(self, training: Training, limit_bytes: int, host_bytes: int) -> None:
+        self._training, self._kernels = training, EagerKernels()
+        # The host memory with which the last step would fit, if it was refused.
+        self.host_to_fit: int | None = None
+        super().__init__(_CPU, lambda _: limit_bytes, False, host_bytes)
+        self._storages = self._fake_storages = _Storages(training.world)
+        self._link = _Link(host_bytes) if host_bytes else None
+
+    def _take_step(self) -> None:
+        training, self._kernels.seconds = self._training, 0
+        with (
+            self._fake_storages.noting_resizes(),
+            self.step(),
+            training.world.running(),
+        ):
+            with self._kernels:
+                training.passes()
+            training.update()
+
+    def settle(self) -> Snapshot:
+        """Take steps until the plans are final, or the limit has been refused."""
+        while not (self.is_settled or self._unmet_bytes) and self.steps < _MOST_STEPS:
+            self._take_step()
+        return self.peak  # type: ignore[return-value]
+
+    def lowest(self) -> Snapshot:
+        """The peak of a step on the leanest plans. The optimizer must have its state."""
+        self._enter(State.MEASURE)
+        self._only_lean = True
+        self._take_step()
+        return self.peak  # type: ignore[return-value]
+
+    def _refuse(self, message: str) -> None:
+        """The caller compares the peak with the limit."""
+
+    def _host_to_fit(self, tracker: Tracker, lowest: Snapshot) -> int | None:
+        self.host_to_fit = super()._host_to_fit(tracker, lowest)
+        return self.host_to_fit
+
+    @property
+    def seconds(self) -> float:
+        """Of the last step's passes."""
+        compiled = sum(graph.seconds for graph in self.graphs)
+        return self._kernels.seconds + compiled * (1 + report.slowdown(self.graphs))
+
+
+class EagerStep(NamedTuple):
+    peak: Snapshot
+    # Of its passes.
+    seconds: float
+
+
+def eager_step(training: Training) -> EagerStep:
+    """The optimizer must have its state."""
+    ceiling, kernels = allocator.Ceiling(_CPU, 0), EagerKernels()
+    tracker = Tracker(storages := _Storages(training.world), ceiling, set())
+    with storages.noting_resizes(), tracker.tracking(), training.world.running():
+        with kernels:
+            training.passes()
+        training.update()
+    return EagerStep(tracker.peak, kernels.seconds)
