@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch._dynamo.memory_limit.dry.backend import compile_without_code
+from torch._dynamo.memory_limit.dry.blocks import Blocks
 from torch._dynamo.memory_limit.dry.run import DryRun, eager_step, on_card
 from torch._dynamo.memory_limit.dry.tensors import FakeWorld, NeedsValues
 from torch._dynamo.memory_limit.storages import Use
@@ -136,6 +137,30 @@ class TestFakeWorld(MemoryLimitTestCase):
         self.assertEqual(F.scaled_dot_product_attention(x, x, x), expected)
 
 
+class TestBlocks(MemoryLimitTestCase):
+    def test_freed_neighbours_join_and_serve_only_their_stream(self):
+        blocks = Blocks()
+        blocks.free(blocks.allocate(GIB, "compute"))
+        parts = [blocks.allocate(GIB // 4, "compute") for _ in range(3)]
+        self.assertEqual(blocks.statistics()[:3], (3 * GIB // 4, 0, GIB))
+        blocks.free(parts[0])
+        blocks.free(parts[2])
+        blocks.release_cache()
+        self.assertEqual(blocks.statistics().reserved_bytes, GIB)
+        blocks.free(parts[1])
+        self.assertEqual(blocks.largest_free_segment_bytes(), GIB)
+        blocks.allocate(GIB // 2, "gather")
+        self.assertEqual(blocks.statistics().reserved_bytes, 3 * GIB // 2)
+
+    def test_free_segments_are_given_back_at_the_ceiling(self):
+        blocks = Blocks()
+        blocks.ceiling_bytes = 2.5 * GIB
+        blocks.free(blocks.allocate(GIB, None))
+        blocks.allocate(2 * GIB, None)
+        stats = blocks.statistics()
+        self.assertEqual((stats.reserved_bytes, stats.retries), (2 * GIB, 1))
+
+
 class TestDryRun(MemoryLimitTestCase):
     def setUp(self):
         super().setUp()
@@ -156,8 +181,7 @@ class TestDryRun(MemoryLimitTestCase):
         training, found = Training(2**20), []
         for limit_bytes in (200 * GIB, 40 * GIB):
             run = DryRun(training, limit_bytes, 0)
-            run.settle()
-            self.assertTrue(run.is_settled)
+            self.assertTrue(run.settle() and run.is_settled)
             found.append((run.peak.nbytes, run.seconds))
         (free_bytes, free_seconds), (nbytes, seconds) = found
         self.assertTrue(nbytes <= 40 * GIB < free_bytes)
@@ -171,6 +195,22 @@ class TestDryRun(MemoryLimitTestCase):
             peak = run.lowest()
             self.assertLessEqual(peak.nbytes, without.nbytes - 2 * input_bytes)
             self.assertLess(peak.bytes_of[Use.OTHER], input_bytes // 16)
+
+    def test_reshaped_logits_have_no_gradient_in_float32(self):
+        training, rows, words = Training(8, compiles=False), 2**13, 2**16
+        with training.world.building():
+            head = nn.Linear(64, words, bias=False, dtype=torch.bfloat16)
+            x = torch.empty(2, rows // 2, 64, dtype=torch.bfloat16)
+            labels = torch.ones(2, rows // 2, dtype=torch.long)
+
+        @torch.compile(backend=compile_without_code)
+        def loss():
+            shifted = F.pad(labels, (0, 1), value=-100)[..., 1:].contiguous()
+            return F.cross_entropy(head(x).float().view(-1, words), shifted.view(-1))
+
+        training.passes = lambda: loss().backward()
+        (run := DryRun(training, 20 * GIB, 0)).settle()
+        self.assertEqual(run.peak_bytes / (2 * rows * words), 2, atol=0.1, rtol=0)
 
     def test_storage_that_is_resized_in_place_is_counted(self):
         training = Training(8, compiles=False)

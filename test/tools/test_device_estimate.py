@@ -1,5 +1,6 @@
 # Owner(s): ["module: functorch"]
 
+import random
 import tempfile
 
 import transformers
@@ -7,6 +8,7 @@ from ac_common_limit import MemoryLimitTestCase
 from test_estimate import save_llama
 
 import torch
+from torch._dynamo.memory_limit.dry.blocks import Blocks
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
 from torch.testing._internal.common_utils import run_tests, slowTest
 from torch.utils.memory_limit import MemoryLimit
@@ -15,6 +17,27 @@ from torch_knapsack.estimate import estimate
 
 
 class TestEstimateAgainstAllocator(MemoryLimitTestCase):
+    def test_blocks_are_cut_as_the_allocator_cuts_them(self, device):
+        def grown():
+            now = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
+            return now[0] - start[0], now[1] - start[1]
+
+        start = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
+        generator, blocks, live = random.Random(0), Blocks(), []
+        with torch.cuda.stream(torch.cuda.Stream()):  # It has no blocks yet.
+            for _ in range(400):
+                if live and generator.random() < 0.45:
+                    blocks.free(live.pop(generator.randrange(len(live)))[1])
+                else:
+                    nbytes = int(2 ** generator.uniform(4, 26))
+                    block = blocks.allocate(nbytes, None)
+                    live += [
+                        (torch.empty(nbytes, dtype=torch.uint8, device=device), block)
+                    ]
+                stats = blocks.statistics()
+                expected = stats.allocated_bytes, stats.reserved_bytes
+                self.assertEqual(grown(), expected, atol=2**21, rtol=0.02)
+
     @slowTest
     def test_peaks_are_within_5_percent(self, device):
         with tempfile.TemporaryDirectory() as folder:

@@ -320,6 +320,10 @@ class InductorModel(BackendModel):
             and _loop_length(first) != _loop_length(second)
         )
 
+    def fuses_across_reshapes(self, node: fx.Node) -> bool:
+        # Triton's kernels go by the number of elements, and C++'s by their nest of loops.
+        return not _writes_on_cpu(node)
+
     def is_kept_by_row(self, node: fx.Node, readers: Collection[fx.Node]) -> bool:
         # On the CPU, the loops of a softmax share their outer ones and a local buffer.
         def sums_rows(reader: fx.Node) -> bool:

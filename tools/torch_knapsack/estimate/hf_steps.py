@@ -1,6 +1,5 @@
 """The training step of a Hugging Face model, of which only the configuration is read."""
 
-import contextlib
 import copy
 from dataclasses import replace
 from pathlib import Path
@@ -10,12 +9,10 @@ import transformers
 from activation_benchmark.arms import find_head, Step
 from huggingface_hub import errors as hub_errors
 from transformers.models.auto import modeling_auto
-from transformers.utils import import_utils
 
 import torch
 from torch._dynamo.memory_limit.dry.tensors import FakeWorld
 from torch_knapsack.by_layer import own_loss
-from torch_knapsack.training import replaced
 from .setup import EstimateError, Setup
 
 
@@ -152,10 +149,6 @@ class FromConfig:
             dtype=setup.dtype or torch.bfloat16,
             compile=setup.compile or "layers",
         )
-
-    def running(self) -> contextlib.AbstractContextManager[object]:
-        # It would build the attention masks that it skips for real tensors.
-        return replaced(import_utils, "is_fake_tensor", lambda _: False)
 
     def build(self, world: FakeWorld, setup: Setup) -> Step:
         config, loader = copy.deepcopy(self._config), self._task.loader

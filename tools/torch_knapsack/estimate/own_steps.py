@@ -1,6 +1,5 @@
 """The training step that a user's function returns, as ``sweep`` takes it."""
 
-import contextlib
 import functools
 import inspect
 from collections.abc import Callable
@@ -70,9 +69,6 @@ class FromFunction:
             sizes[name] = sizes[name] or size
         default = "whole" if setup.cards == 1 else "layers"
         return replace(setup, compile=setup.compile or default, **sizes)
-
-    def running(self) -> contextlib.AbstractContextManager[object]:
-        return contextlib.nullcontext()
 
     def _call(self, world: FakeWorld, sizes: dict[str, Any]) -> Step:
         given = {k: v for k, v in sizes.items() if v and k in self._parameters}

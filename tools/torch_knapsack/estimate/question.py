@@ -100,14 +100,14 @@ def _in_words(setup: Setup) -> str:
 def _curve(trials: Trials, setup: Setup, answer: Estimate) -> list[Cost]:
     """From the leanest plans to those that recompute nothing."""
     trials.progress("with no limit")
-    free = trials.under(setup, 1024 * answer.lowest_bytes)
+    free: Any = trials.under(setup, 1024 * answer.lowest_bytes)
     curve = [free, Cost(answer.peak_bytes, answer.seconds)]
-    for index in range(not answer.fits, _CURVE_POINTS):
-        share = (index / _CURVE_POINTS) ** 2
+    for index in range(1, _CURVE_POINTS + 1):
+        share = (index / (_CURVE_POINTS + 1)) ** 2
         nbytes = int(answer.lowest_bytes * (1 - share) + free.peak_bytes * share)
         trials.progress(f"under {format_bytes(nbytes)}")
         curve.append(trials.under(setup, nbytes))
-    return curve
+    return list(filter(None, curve))
 
 
 def _limit_bytes(limit: int | str, choice: Choice, notes: list[str]) -> int:
@@ -189,11 +189,10 @@ def estimate(
         size: dict[str, Any] = {find: search.find(trials, setup, find)}
         setup = replace(setup, **size)
     outcome = trials.outcome(setup)
-    fits = trials.fits(outcome.lowest) and outcome.planned.peak_bytes <= limit_bytes
     if find == "seq_len" and setup.seq_len == source.positions:
         notes.append("That is as many positions as the model has.")
     answer = Estimate(
-        fits=fits,
+        fits=outcome.fits,
         peak_bytes=outcome.planned.peak_bytes,
         lowest_bytes=min(outcome.lowest.peak.nbytes, outcome.planned.peak_bytes),
         limit_bytes=limit_bytes,
@@ -207,7 +206,7 @@ def estimate(
         step=_in_words(setup),
         found=find,
         rivals=outcome.rivals,
-        changes=[] if fits else list(search.changes(trials, setup)),
+        changes=[] if outcome.fits else list(search.changes(trials, setup)),
         table=outcome.table,
         notes=[*source.notes, *notes],
     )

@@ -1,6 +1,5 @@
 """What can differ between two training steps of one model."""
 
-import contextlib
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -48,6 +47,3 @@ class Source(Protocol):
         """With its own defaults for what was not given."""
 
     def build(self, world: FakeWorld, setup: Setup) -> Step: ...
-
-    def running(self) -> contextlib.AbstractContextManager[object]:
-        """What must be in force for its fake tensors to be treated as real ones."""

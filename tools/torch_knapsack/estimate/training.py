@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -16,7 +17,7 @@ from torch._dynamo.memory_limit.dry.backend import compile_without_code
 from torch._dynamo.memory_limit.dry.tensors import FakeWorld
 from torch_knapsack.by_layer import layers_of, LossByLayer
 from torch_knapsack.errors import require
-from torch_knapsack.training import Compiler
+from torch_knapsack.training import Compiler, replaced
 from .setup import EstimateError, Setup, Source
 
 
@@ -187,5 +188,12 @@ class FakeTraining:
 
 @contextlib.contextmanager
 def fake_training(source: Source, setup: Setup) -> Iterator[FakeTraining]:
-    with _process_group(setup.cards), source.running():
-        yield FakeTraining(source, setup)
+    with _process_group(setup.cards), contextlib.ExitStack() as stack:
+        training = FakeTraining(source, setup)
+        if utils := sys.modules.get("transformers.utils.import_utils"):
+            # It would build the attention masks that it skips for real tensors.
+            stack.enter_context(replaced(utils, "is_fake_tensor", lambda _: False))
+            # Only its path for the CPU has that.
+            stack.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", "Dynamo detected a call to a .*lru_cache")
+        yield training

@@ -57,6 +57,7 @@ class Lowest(NamedTuple):
 
 
 class Outcome(NamedTuple):
+    fits: bool
     lowest: Lowest
     planned: Cost
     slowdown: float
@@ -127,19 +128,14 @@ class Trials:
     def fits(self, lowest: Lowest) -> bool:
         return lowest.needed_bytes <= self.limit_bytes
 
-    def _measure_lowest(self, training: FakeTraining, setup: Setup) -> DryRun:
-        training.make_optimizer_state()
-        run = DryRun(training, self.limit_bytes, setup.host or 0)
-        self._lowest[setup] = Lowest(run.lowest(), run.host_to_fit)
-        return run
-
     def lowest(self, setup: Setup, **changes: Any) -> Lowest:
         """Of ``setup`` with these changes."""
         setup = dataclasses.replace(setup, **changes)
         if setup not in self._lowest:
             with self._compiled(setup) as training:
-                self._measure_lowest(training, setup)
-            lowest = self._lowest[setup]
+                training.make_optimizer_state()
+                run = DryRun(training, self.limit_bytes, setup.host or 0)
+                lowest = self._lowest[setup] = Lowest(run.lowest(), run.host_to_fit)
             verdict = "fits" if self.fits(lowest) else "does not fit"
             self.progress(f"{options_text(changes)}: {verdict}")
         return self._lowest[setup]
@@ -147,23 +143,28 @@ class Trials:
     def outcome(self, setup: Setup) -> Outcome:
         with self._compiled(setup) as training:
             self.progress("planning")
-            run = self._measure_lowest(training, setup)
-            lowest = self._lowest[setup]
-            peak = run.settle() if self.fits(lowest) else lowest.peak
+            run = DryRun(training, self.limit_bytes, setup.host or 0)
             scale = setup.accumulate / training.batches
-            planned = Cost(peak.nbytes, scale * run.seconds)
+            # A first step that is refused has not had the optimizer's state.
+            if not (is_met := run.settle()):
+                self._lowest[setup] = Lowest(run.lowest(), run.host_to_fit)
+            planned = Cost(run.peak_bytes, scale * run.seconds)
             table = report.table(run.status(), self._choice.name)
             slowdown = report.slowdown(run.graphs)
+            if setup not in self._lowest:
+                self._lowest[setup] = Lowest(run.lowest(), None)
             self.progress("comparing")
             rivals = dict(_rivals(training, scale))
-        return Outcome(lowest, planned, slowdown, table, rivals)
+        lowest = self._lowest[setup]
+        fits = is_met and self.fits(lowest)
+        return Outcome(fits, lowest, planned, slowdown, table, rivals)
 
-    def under(self, setup: Setup, limit_bytes: int) -> Cost:
-        """The step as another limit would have it."""
+    def under(self, setup: Setup, limit_bytes: int) -> Cost | None:
+        """The step as another limit would have it, unless that refuses it."""
         with self._compiled(setup) as training:
             run = DryRun(training, limit_bytes, setup.host or 0)
             scale = setup.accumulate / training.batches
-            return Cost(run.settle().nbytes, scale * run.seconds)
+            return Cost(run.peak_bytes, scale * run.seconds) if run.settle() else None
 
 
 def _rivals(training: FakeTraining, scale: float) -> Iterator[tuple[str, Cost | None]]:

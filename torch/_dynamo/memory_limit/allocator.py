@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from contextvars import ContextVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import torch
 
@@ -21,10 +22,24 @@ class Statistics(NamedTuple):
     retries: int = 0
 
 
+class Model(Protocol):
+    """Stands for the allocator of a card that is not there."""
+
+    def statistics(self) -> Statistics: ...
+
+    def largest_free_segment_bytes(self) -> int: ...
+
+    def release_cache(self) -> None: ...
+
+
+# During a dry run, it answers for every device.
+model: ContextVar[Model | None] = ContextVar("model", default=None)
+
+
 def statistics(device: torch.device) -> Statistics | None:
     """Those of the caching allocator, if the device has one."""
-    if device.type == "meta":
-        return None
+    if own := model.get():
+        return own.statistics()
     read = getattr(torch.get_device_module(device), "memory_stats_as_nested_dict", None)
     if not (stats := read and read(device)):
         return None
@@ -74,6 +89,8 @@ def settings() -> tuple[str | None, ...]:
 
 def largest_free_segment_bytes(device: torch.device) -> int:
     """After a step, that of its largest tensor. One that can expand does not count."""
+    if own := model.get():
+        return own.largest_free_segment_bytes()
     if device.type != "cuda" or torch.cuda.get_allocator_backend() != "native":
         return 0
     sizes = (
@@ -87,7 +104,9 @@ def largest_free_segment_bytes(device: torch.device) -> int:
 
 def release_cache(device: torch.device) -> None:
     """Give back the free blocks, whose sizes suit the plans that ran so far."""
-    if hasattr(module := torch.get_device_module(device), "empty_cache"):
+    if own := model.get():
+        own.release_cache()
+    elif hasattr(module := torch.get_device_module(device), "empty_cache"):
         module.empty_cache()
 
 

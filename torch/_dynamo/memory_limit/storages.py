@@ -115,16 +115,13 @@ class LiveStorages:
         for entry in list(self.entries.values()):
             if entry.owner not in (Use.WEIGHTS, Use.OPTIMIZER):
                 self.hand_over(entry, Use.OTHER)
-        self._count_what_exists()
-        self.assign_state()
-
-    def _count_what_exists(self) -> None:
         if (stats := allocator.statistics(self.device)) is None:
             self._scan_heap()
         self.refresh()
         if stats:
             self._add_unmet(max(stats.allocated_bytes - self.live_bytes, 0))
             self.agree_with(stats.allocated_bytes)
+        self.assign_state()
 
     def _scan_heap(self) -> None:
         gc.collect()

@@ -18,8 +18,9 @@ from .. import allocator, report
 from ..controller import Controller, State
 from ..host_pool import HostPool
 from ..link import Link
-from ..storages import LiveStorages, Use
+from ..storages import LiveStorages, storages_of, Use
 from ..tracker import Tracker
+from .blocks import Block, Blocks
 from .cuda_ops import choosing_as_cuda, EagerKernels
 
 
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
     from collections.abc import Iterator
 
     from torch._functorch._activation_checkpointing.cards import Card
-    from ..storages import Snapshot
+    from ..storages import Entry, Snapshot
     from .tensors import FakeWorld
 
 
@@ -66,19 +67,27 @@ def on_card(card: Card) -> Iterator[None]:
 
 
 class _Storages(LiveStorages):
-    """Those of one world's tensors, which are on the meta device."""
+    """Those of one world's tensors, which are on the meta device. Each is given a block."""
 
     def __init__(self, world: FakeWorld) -> None:
         super().__init__(torch.device("meta"))
-        self.meet(world.tensors(), Use.OTHER)
-
-    def _count_what_exists(self) -> None:
-        super().refresh()
+        self._world, self.blocks = world, Blocks()
+        self._block_of: dict[Entry, Block] = {}
 
     def refresh(self, only_resizing: bool = False) -> None:
-        """In a step there is no need, which saves looking at every storage for each op."""
+        """There is no need, which saves looking at every storage for each op."""
 
-    def noting_resizes(self) -> contextlib.AbstractContextManager[object]:
+    def _resize(self, entry: Entry, nbytes: int) -> None:
+        if nbytes != entry.nbytes:
+            if block := self._block_of.pop(entry, None):
+                self.blocks.free(block)
+            if nbytes:
+                stream = torch.cpu.current_stream()
+                self._block_of[entry] = self.blocks.allocate(nbytes, stream)
+        super()._resize(entry, nbytes)
+
+    @contextlib.contextmanager
+    def as_allocator(self) -> Iterator[None]:
         resize = torch.UntypedStorage.resize_
 
         def resize_(storage: torch.UntypedStorage, nbytes: int) -> Any:
@@ -87,7 +96,17 @@ class _Storages(LiveStorages):
                 self.note(storage, entry.owner)
             return storage
 
-        return mock.patch.object(torch.UntypedStorage, "resize_", resize_)
+        if not self.entries:
+            tensors = self._world.tensors()
+            for storage in storages_of(tensors):
+                self.note(storage, Use.OTHER)
+            self.meet(tensors, Use.OTHER)
+        token = allocator.model.set(self.blocks)
+        try:
+            with mock.patch.object(torch.UntypedStorage, "resize_", resize_):
+                yield
+        finally:
+            allocator.model.reset(token)
 
 
 class _Pool(HostPool):
@@ -112,13 +131,14 @@ class DryRun(Controller):
         # The host memory with which the last step would fit, if it was refused.
         self.host_to_fit: int | None = None
         super().__init__(_CPU, lambda _: limit_bytes, False, host_bytes)
-        self._storages = self._fake_storages = _Storages(training.world)
+        self._fake_storages = _Storages(training.world)
+        self._storages: LiveStorages = self._fake_storages
         self._link = _Link(host_bytes) if host_bytes else None
 
     def _take_step(self) -> None:
         training, self._kernels.seconds = self._training, 0
         with (
-            self._fake_storages.noting_resizes(),
+            self._fake_storages.as_allocator(),
             self.step(),
             training.world.running(),
         ):
@@ -126,11 +146,11 @@ class DryRun(Controller):
                 training.passes()
             training.update()
 
-    def settle(self) -> Snapshot:
-        """Take steps until the plans are final, or the limit has been refused."""
+    def settle(self) -> bool:
+        """Take steps until the plans are final. False if the limit is refused."""
         while not (self.is_settled or self._unmet_bytes) and self.steps < _MOST_STEPS:
             self._take_step()
-        return self.peak  # type: ignore[return-value]
+        return not self._unmet_bytes and self.peak_bytes <= self.limit_bytes
 
     def lowest(self) -> Snapshot:
         """The peak of a step on the leanest plans. The optimizer must have its state."""
@@ -139,12 +159,20 @@ class DryRun(Controller):
         self._take_step()
         return self.peak  # type: ignore[return-value]
 
+    def _ceiling(self) -> allocator.Ceiling:
+        self._fake_storages.blocks.ceiling_bytes = self.limit_bytes - self._margin_bytes
+        return super()._ceiling()
+
     def _refuse(self, message: str) -> None:
         """The caller compares the peak with the limit."""
 
     def _host_to_fit(self, tracker: Tracker, lowest: Snapshot) -> int | None:
         self.host_to_fit = super()._host_to_fit(tracker, lowest)
         return self.host_to_fit
+
+    @property
+    def peak_bytes(self) -> int:
+        return self.peak.nbytes if self.peak else 0
 
     @property
     def seconds(self) -> float:
@@ -162,9 +190,10 @@ class EagerStep(NamedTuple):
 def eager_step(training: Training) -> EagerStep:
     """The optimizer must have its state."""
     ceiling, kernels = allocator.Ceiling(_CPU, 0), EagerKernels()
-    tracker = Tracker(storages := _Storages(training.world), ceiling, set())
-    with storages.noting_resizes(), tracker.tracking(), training.world.running():
-        with kernels:
-            training.passes()
-        training.update()
+    with (storages := _Storages(training.world)).as_allocator():
+        tracker = Tracker(storages, ceiling, set())
+        with tracker.tracking(), training.world.running():
+            with kernels:
+                training.passes()
+            training.update()
     return EagerStep(tracker.peak, kernels.seconds)

@@ -156,6 +156,10 @@ class BackendModel:
         """Whether both are loops that are not fused, and run in the graph's order."""
         return False
 
+    def fuses_across_reshapes(self, node: fx.Node) -> bool:
+        """Whether its loop joins one over the same elements in another shape."""
+        return False
+
     def is_kept_by_row(self, node: fx.Node, readers: Collection[fx.Node]) -> bool:
         """Whether the kernel of ``readers`` holds just one row of ``node`` at a time."""
         return False

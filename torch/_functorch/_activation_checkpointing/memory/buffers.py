@@ -299,6 +299,12 @@ class BufferGraph(OpsAndBuffers):
                 buffer.saved_copy = SavedCopy(buffer.nbytes)
 
 
+def model_of_body(graph: fx.Graph, backend: BackendModel) -> LivenessModel:
+    inputs, results = graph.find_nodes(op="placeholder"), graph.output_node()
+    phases = Phases(graph, inputs, results.all_input_nodes)
+    return LivenessModel(BufferGraph(graph, phases, backend.using(quantizes=None)), [])
+
+
 def peak_of_body(
     graph: fx.Graph, backend: BackendModel, freed: Iterable[int] = ()
 ) -> int:
@@ -306,9 +312,6 @@ def peak_of_body(
     The most that one run of a higher-order op's body adds to the live bytes, if it
     frees the operands at the places ``freed``.
     """
-    inputs, results = graph.find_nodes(op="placeholder"), graph.output_node()
-    phases = Phases(graph, inputs, results.all_input_nodes)
-    body = BufferGraph(graph, phases, backend.using(quantizes=None))
-    model = LivenessModel(body, [])
+    inputs, model = graph.find_nodes(op="placeholder"), model_of_body(graph, backend)
     model.free_inputs(OrderedSet(inputs[place] for place in freed))
     return model.peak_bytes()

@@ -22,11 +22,15 @@ from .timeline import Timeline
 
 
 if TYPE_CHECKING:
-    from collections.abc import Container, Iterable, Sequence
+    from collections.abc import Callable, Container, Iterable, Sequence
 
     from torch import fx
-    from .records import OpsAndBuffers
+    from .records import Op, OpsAndBuffers
     from .timeline import Lifetime
+
+
+# (start, stop, bytes) within forward or backward, where None is before it or after it.
+Span = tuple[int | None, int | None, int]
 
 
 class Peak(NamedTuple):
@@ -138,6 +142,39 @@ class LivenessModel:
             between[self.graph.buffers[index].device_index] += nbytes
         forward = self.peak_bytes((0, max(n - 1, 0)))
         return forward, max(between), self.peak_bytes((n, self._last_step))
+
+    def spans(
+        self, workspaces: Callable[[Op], Iterable[int]]
+    ) -> tuple[list[Span], list[Span]]:
+        """
+        All that forward allocates or frees, and all that backward does. ``workspaces``
+        gives the sizes that an op's workspace consists of.
+        """
+        lives = [
+            life
+            for buffer, own in zip(self.graph.buffers, self._lives)
+            if buffer.node.op != "placeholder"
+            for life in own
+        ]
+        for index, op in enumerate(self.graph.ops):
+            for step in (index if op.in_forward else self._never, self._step[index]):
+                if step != self._never:
+                    start = step * self._stride + 2 * index
+                    lives += ((start, start + 1, n) for n in workspaces(op))
+
+        def within(first: int, last: int) -> list[Span]:
+            return [
+                (
+                    start if start >= first else None,
+                    stop if stop < last else None,
+                    nbytes,
+                )
+                for start, stop, nbytes in lives
+                if nbytes and start < min(last, stop) and stop > first
+            ]
+
+        end = (self._last_step + 1) * self._stride - 1
+        return within(0, self._between - 1), within(self._between, end)
 
     def peak_during(self, nodes: Sequence[fx.Node]) -> int:
         """The most live bytes while ``nodes``, a run of forward or of backward, run."""

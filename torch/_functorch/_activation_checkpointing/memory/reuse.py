@@ -16,6 +16,7 @@ from ..analysis.ops import is_contiguous, is_pointwise, op_packet, tensor_bytes
 from ..analysis.phases import closure
 from ..analysis.sizes import dim_order, shape_of
 from ..analysis.values import is_tensor, is_view
+from ..compat import size_hint
 
 
 if TYPE_CHECKING:
@@ -37,6 +38,15 @@ def _lines_up(operand: fx.Node, result: fx.Node) -> bool:
         and shape_of(operand) == shape_of(result)
         and dim_order(operand.meta["val"]) == dim_order(result.meta["val"])
         and (not is_view(operand) or is_contiguous(operand.meta["val"]))
+    )
+
+
+def _reads_flat(node: fx.Node, reader: fx.Node) -> bool:
+    """Whether ``reader`` walks as many elements as ``node`` has, and all in a row."""
+    nodes = filter(is_tensor, (node, reader, *reader.all_input_nodes))
+    values = [x.meta["val"] for x in nodes]
+    return all(map(is_contiguous, values)) and (
+        len({size_hint(value.numel()) for value in values}) == 1
     )
 
 
@@ -163,10 +173,18 @@ class _Phase:
             self.inlined[index] = bool(readers) and all(
                 loop_of[i] == loop_of[index]
                 and ops[i].in_forward == op.in_forward
-                and _maps_elements(ops[i].node)
-                and _lines_up(op.node, ops[i].node)
+                and self._is_in_step(op.node, ops[i].node)
                 for i in readers
             )
+
+    def _is_in_step(self, node: fx.Node, reader: fx.Node) -> bool:
+        if _maps_elements(reader) and _lines_up(node, reader):
+            return True
+        return (
+            self.backend.fuses_across_reshapes(node)
+            and (_maps_elements(reader) or is_view(reader))
+            and _reads_flat(node, reader)
+        )
 
     def overwritten(self, index: int) -> list[int]:
         op = self.ops[index]
