@@ -1,0 +1,1 @@
+"""Checks ``torch-knapsack estimate`` against the mock GPU and published peaks."""
