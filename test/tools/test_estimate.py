@@ -246,10 +246,17 @@ class TestEstimate(MemoryLimitTestCase):
             self.assertTrue(estimate(**asked | change.options).fits)
 
     @slowTest
+    def test_search_for_a_tiny_model_ends(self):
+        save_llama("llama", width=128, layers=1)
+        answer = estimate("llama", "1024GiB", find="batch-size")
+        self.assertEqual(answer.batch_size * answer.seq_len, 2**24)
+        self.assertIn("no further", str(answer))
+
+    @slowTest
     def test_longest_sequence_ends_at_the_models_positions(self):
         answer = estimate("llama", "H100", find="seq-len")
         self.assertEqual(answer.seq_len, 2048)
-        self.assertIn("as many positions", str(answer))
+        self.assertIn("no more positions", str(answer))
 
     @slowTest
     @parametrize("kind", ["bart", "bert", "dinov2", "gemma3_text", "mixtral", "resnet"])

@@ -11,6 +11,7 @@ import pytorch_lightning as pl
 import transformers
 import trl
 from ac_common_limit import MemoryLimitTestCase
+from test_estimate import save_llama
 from test_hf import llama, pad, rows
 from test_lightning import Task
 from test_trl import texts, tokenizer
@@ -22,6 +23,7 @@ from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
     run_tests,
+    slowTest,
 )
 from torch.utils.memory_limit import MemoryLimit
 from torch_knapsack.hf import limit_memory
@@ -32,13 +34,21 @@ def examples(page):
     return re.findall(r"```python\n(.*?)```", text, re.DOTALL)
 
 
-EXAMPLES = examples("docs/fitting.md")
+OF_ESTIMATE, BY_LAYER = examples("docs/estimate.md")
+EXAMPLES = [*examples("docs/fitting.md"), BY_LAYER]
 
 
 @instantiate_parametrized_tests
 class TestManual(MemoryLimitTestCase):
     def test_readme_starts_with_examples_that_are_run(self):
         self.assertEqual(examples("README.md")[:2], [EXAMPLES[0], EXAMPLES[4]])
+
+    @slowTest
+    def test_example_of_estimate_fits(self):
+        with tempfile.TemporaryDirectory() as folder:
+            save_llama(folder)
+            exec(OF_ESTIMATE.replace("./my-model", folder), names := {})
+        self.assertTrue(names["answer"].fits)
 
     @parametrize("number", range(len(EXAMPLES)))
     def test_example_trains_a_compiled_graph_under_its_limit(self, number):

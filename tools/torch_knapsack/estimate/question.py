@@ -182,15 +182,13 @@ def estimate(
     limit_bytes = _limit_bytes(limit, choice, notes)
 
     source = _source(model, trust_remote_code)
-    with explained(source):
+    with explained(source), torch.random.fork_rng(devices=()):
         setup = source.complete(setup)
     trials = Trials(source, choice, limit_bytes, progress)
     if find:
-        size: dict[str, Any] = {find: search.find(trials, setup, find)}
+        size: dict[str, Any] = {find: search.find(trials, setup, find, notes)}
         setup = replace(setup, **size)
     outcome = trials.outcome(setup)
-    if find == "seq_len" and setup.seq_len == source.positions:
-        notes.append("That is as many positions as the model has.")
     answer = Estimate(
         fits=outcome.fits,
         peak_bytes=outcome.planned.peak_bytes,
@@ -213,5 +211,8 @@ def estimate(
     if plot is not None:
         from .plot import save
 
-        save(answer, _curve(trials, setup, answer), Path(plot))
+        try:
+            save(answer, _curve(trials, setup, answer), Path(plot))
+        except OSError as error:
+            raise EstimateError(f"--plot: {error}") from error
     return answer

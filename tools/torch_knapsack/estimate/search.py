@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from torch._dynamo.memory_limit.dry.tensors import MOST_TOKENS
 from .answer import Change
 from .setup import EstimateError, Setup
 from .trials import Lowest, Trials
@@ -12,8 +13,6 @@ from .trials import Lowest, Trials
 
 # A search ends when what fits and what does not are this near.
 _PRECISION = 1.04
-# A model whose memory does not grow with a size has no largest.
-_MOST = 2**24
 # Lengths are multiples of this.
 _TOKENS = 64
 _LORA_RANK = 16
@@ -43,21 +42,25 @@ def largest(
         count = min(max(int(guess), least), fails - 1)
 
 
-def find(trials: Trials, setup: Setup, name: str) -> int:
+def find(trials: Trials, setup: Setup, name: str, notes: list[str]) -> int:
     """The largest ``name`` that fits, or else the smallest that there is."""
     if (first := getattr(setup, name)) is None:
         raise EstimateError(
             f"--find: cannot tell what the {name} of {trials.source.name} is"
         )
-    most = (name == "seq_len" and trials.source.positions) or _MOST
+    # Beyond that, eager code could not read a batch's tokens.
+    most = max(MOST_TOKENS * first // ((setup.batch_size or 1) * (setup.seq_len or 1)), 1)
+    note = "The search goes no further."
+    if name == "seq_len" and (trials.source.positions or math.inf) <= most:
+        most, note = trials.source.positions or most, "The model has no more positions."
     unit = min(_TOKENS, most) if name == "seq_len" else 1
 
     def bytes_at(count: int) -> int:
         return trials.lowest(setup, **{name: unit * count}).needed_bytes
 
     count = largest(bytes_at, trials.limit_bytes, max(first // unit, 1), most // unit)
-    if unit * count == _MOST:
-        raise EstimateError(f"--find: the step's memory does not grow with its {name}")
+    if count == most // unit:
+        notes.append(note)
     return unit * max(count, 1)
 
 

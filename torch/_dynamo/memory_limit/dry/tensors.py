@@ -41,7 +41,7 @@ aten = torch.ops.aten
 _DEVICE_OF, _META = torch.ops.prim.device.default, torch.device("meta")
 
 # The most elements that are computed: of rows of tokens, and of anything else.
-_MOST_TOKENS, _MOST_NUMBERS = 2**24, 2**10
+MOST_TOKENS, _MOST_NUMBERS = 2**24, 2**10
 
 
 class NeedsValues(RuntimeError):
@@ -84,7 +84,7 @@ def _tensors(values: Any) -> list[torch.Tensor]:
 def _is_small(tensor: torch.Tensor, op: Any = None) -> bool:
     is_mask = op is aten.ones.default
     are_tokens = (is_mask or not tensor.is_floating_point()) and tensor.dim() <= 2
-    return tensor.numel() <= (_MOST_TOKENS if are_tokens else _MOST_NUMBERS)
+    return tensor.numel() <= (MOST_TOKENS if are_tokens else _MOST_NUMBERS)
 
 
 def _written(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
