@@ -160,6 +160,14 @@ class TestBlocks(MemoryLimitTestCase):
         stats = blocks.statistics()
         self.assertEqual((stats.reserved_bytes, stats.retries), (2 * GIB, 1))
 
+    def test_card_runs_out_if_its_free_bytes_are_in_a_used_segment(self):
+        blocks = Blocks(3 * GIB)
+        blocks.free(blocks.allocate(2 * GIB, None))
+        blocks.allocate(GIB // 2, None)
+        self.assertFalse(blocks.has_run_out)
+        blocks.allocate(2 * GIB, None)
+        self.assertTrue(blocks.has_run_out)
+
 
 class TestDryRun(MemoryLimitTestCase):
     def setUp(self):

@@ -42,7 +42,8 @@ def _run(command: list[str], log: Any) -> Any:
         [sys.executable, *command],
         stdout=subprocess.PIPE,
         stderr=log,
-        env={**os.environ, "PYTHONPATH": path},
+        # No run starts from the plans that another has stored.
+        env={**os.environ, "PYTHONPATH": path, "TORCHINDUCTOR_AUTOGRAD_CACHE": "0"},
         text=True,
     )
     if not done.stdout.strip():

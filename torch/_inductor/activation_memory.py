@@ -254,6 +254,10 @@ class InductorModel(BackendModel):
         # On a GPU a scatter is a loop like any other, which fusion can move others past.
         return not _is_fusible(node) and (_calls_aten(node) or _writes_on_cpu(node))
 
+    def joins_run(self, node: fx.Node) -> bool:
+        # A mixture's scatter shares its indices, and so a kernel, with its own gradient.
+        return op_packet(node) in _SCATTERS and not _writes_on_cpu(node)
+
     def writes_into(self, node: fx.Node) -> list[fx.Node]:
         kwargs: Any = node.kwargs
         if op_packet(node) in _SCATTERS:

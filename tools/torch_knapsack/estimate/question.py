@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -186,9 +185,9 @@ def estimate(
         setup = source.complete(setup)
     trials = Trials(source, choice, limit_bytes, progress)
     if find:
-        size: dict[str, Any] = {find: search.find(trials, setup, find, notes)}
-        setup = replace(setup, **size)
-    outcome = trials.outcome(setup)
+        setup, outcome = search.find(trials, setup, find, notes)
+    else:
+        outcome = trials.outcome(setup)
     answer = Estimate(
         fits=outcome.fits,
         peak_bytes=outcome.planned.peak_bytes,

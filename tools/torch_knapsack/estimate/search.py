@@ -3,12 +3,13 @@
 import importlib.util
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from torch._dynamo.memory_limit.dry.tensors import MOST_TOKENS
 from .answer import Change
 from .setup import EstimateError, Setup
-from .trials import Lowest, Trials
+from .trials import Lowest, Outcome, Trials
 
 
 # A search ends when what fits and what does not are this near.
@@ -42,26 +43,39 @@ def largest(
         count = min(max(int(guess), least), fails - 1)
 
 
-def find(trials: Trials, setup: Setup, name: str, notes: list[str]) -> int:
-    """The largest ``name`` that fits, or else the smallest that there is."""
+def find(
+    trials: Trials, setup: Setup, name: str, notes: list[str]
+) -> tuple[Setup, Outcome]:
+    """With the largest ``name`` that fits, or else the smallest that there is."""
     if (first := getattr(setup, name)) is None:
         raise EstimateError(
             f"--find: cannot tell what the {name} of {trials.source.name} is"
         )
     # Beyond that, eager code could not read a batch's tokens.
-    most = max(MOST_TOKENS * first // ((setup.batch_size or 1) * (setup.seq_len or 1)), 1)
+    most = max(
+        MOST_TOKENS * first // ((setup.batch_size or 1) * (setup.seq_len or 1)), 1
+    )
     note = "The search goes no further."
     if name == "seq_len" and (trials.source.positions or math.inf) <= most:
         most, note = trials.source.positions or most, "The model has no more positions."
     unit = min(_TOKENS, most) if name == "seq_len" else 1
 
     def bytes_at(count: int) -> int:
-        return trials.lowest(setup, **{name: unit * count}).needed_bytes
+        lowest = trials.lowest(setup, **{name: unit * count})
+        least_bytes = 0 if trials.fits(lowest) else trials.limit_bytes + 1
+        return max(lowest.needed_bytes, least_bytes)
 
     count = largest(bytes_at, trials.limit_bytes, max(first // unit, 1), most // unit)
+    # A trial is one step. The allocator may fail only in a later one.
+    while True:
+        size: dict[str, Any] = {name: unit * max(count, 1)}
+        outcome = trials.outcome(found := replace(setup, **size))
+        if outcome.fits or count <= 1:
+            break
+        count = int(count / _PRECISION)
     if count == most // unit:
         notes.append(note)
-    return unit * max(count, 1)
+    return found, outcome
 
 
 def _smaller_batches(trials: Trials, setup: Setup, now: Lowest) -> Iterator[Any]:

@@ -158,13 +158,6 @@ class FakeTraining:
         by_hand.apply(self._step, arm)
         self._root.loss = self._step.loss
 
-    def make_optimizer_state(self) -> None:
-        with self.world.running():
-            for group in self._optimizer.param_groups:
-                for parameter in group["params"]:
-                    parameter.grad = torch.empty_like(parameter)
-            self.update()
-
     def passes(self) -> None:
         dtype = self._setup.autocast
         for _ in range(self.batches):

@@ -37,6 +37,11 @@ class Lowest(NamedTuple):
     peak: Snapshot
     # The host memory with which it is expected to fit, if it does not without.
     host_bytes: int | None
+    has_run_out: bool
+
+    @classmethod
+    def of(cls, run: DryRun) -> "Lowest":
+        return cls(run.lowest(), run.host_to_fit, run.has_run_out)
 
     @property
     def state_bytes(self) -> int:
@@ -126,16 +131,18 @@ class Trials:
             yield training
 
     def fits(self, lowest: Lowest) -> bool:
-        return lowest.needed_bytes <= self.limit_bytes
+        return lowest.needed_bytes <= self.limit_bytes and not lowest.has_run_out
+
+    def _run(self, training: FakeTraining, setup: Setup) -> DryRun:
+        card_bytes = self._choice.obtainable_bytes
+        return DryRun(training, self.limit_bytes, setup.host or 0, card_bytes)
 
     def lowest(self, setup: Setup, **changes: Any) -> Lowest:
         """Of ``setup`` with these changes."""
         setup = dataclasses.replace(setup, **changes)
         if setup not in self._lowest:
             with self._compiled(setup) as training:
-                training.make_optimizer_state()
-                run = DryRun(training, self.limit_bytes, setup.host or 0)
-                lowest = self._lowest[setup] = Lowest(run.lowest(), run.host_to_fit)
+                lowest = self._lowest[setup] = Lowest.of(self._run(training, setup))
             verdict = "fits" if self.fits(lowest) else "does not fit"
             self.progress(f"{options_text(changes)}: {verdict}")
         return self._lowest[setup]
@@ -143,16 +150,15 @@ class Trials:
     def outcome(self, setup: Setup) -> Outcome:
         with self._compiled(setup) as training:
             self.progress("planning")
-            run = DryRun(training, self.limit_bytes, setup.host or 0)
+            run = self._run(training, setup)
             scale = setup.accumulate / training.batches
-            # A first step that is refused has not had the optimizer's state.
             if not (is_met := run.settle()):
-                self._lowest[setup] = Lowest(run.lowest(), run.host_to_fit)
+                self._lowest[setup] = Lowest.of(run)
             planned = Cost(run.peak_bytes, scale * run.seconds)
             table = report.table(run.status(), self._choice.name)
             slowdown = report.slowdown(run.graphs)
             if setup not in self._lowest:
-                self._lowest[setup] = Lowest(run.lowest(), None)
+                self._lowest[setup] = Lowest.of(run)
             self.progress("comparing")
             rivals = dict(_rivals(training, scale))
         lowest = self._lowest[setup]

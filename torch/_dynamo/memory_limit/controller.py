@@ -367,7 +367,7 @@ class Controller:
             self._largest_eager = tracker.largest_eager
         self._learn_inputs(tracker)
         refusal, most_bytes = None, max(self.limit_bytes, self._unmet_bytes)
-        lowest = _with_optimizer_state(tracker)
+        lowest = with_optimizer_state(tracker)
         # No plan could lower a peak that no graph has a part in.
         # Nor would leaner plans for the other graphs lower one that is far over.
         saved = (n for use, n in lowest.bytes_of.items() if not isinstance(use, Use))
@@ -594,7 +594,7 @@ class Controller:
             self.unsaid.append(message)
 
 
-def _with_optimizer_state(tracker: Tracker) -> Snapshot:
+def with_optimizer_state(tracker: Tracker) -> Snapshot:
     """The peak of a step like this one that starts with the optimizer's state."""
     bytes_of = tracker.graph_peak.bytes_of.copy()
     bytes_of[Use.OPTIMIZER] = tracker.storages.bytes_of[Use.OPTIMIZER]

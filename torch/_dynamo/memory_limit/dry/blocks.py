@@ -60,7 +60,9 @@ class Block:
 
 
 class Blocks:
-    def __init__(self) -> None:
+    def __init__(self, card_bytes: float = math.inf) -> None:
+        # Where the real one would raise, this goes on.
+        self.has_run_out, self._card_bytes = False, card_bytes
         # It gives back its free segments before it holds more.
         self.ceiling_bytes: float = math.inf
         self._pools: dict[Hashable, list[Block]] = defaultdict(list)
@@ -85,12 +87,13 @@ class Blocks:
         return block
 
     def _new_segment(self, nbytes: int, pool: list[Block]) -> Block:
-        if self._reserved_bytes + nbytes > self.ceiling_bytes:
+        if self._reserved_bytes + nbytes > min(self.ceiling_bytes, self._card_bytes):
             self.release_cache()
             self._retries += 1
             if self._reserved_bytes + nbytes > self.ceiling_bytes:
                 self.ceiling_bytes = math.inf
         self._reserved_bytes += nbytes
+        self.has_run_out |= self._reserved_bytes > self._card_bytes
         self._end += nbytes
         return Block(nbytes, self._end - nbytes, pool)
 

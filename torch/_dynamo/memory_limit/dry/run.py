@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol, TYPE_CHECKING
 from unittest import mock
@@ -15,7 +16,7 @@ from torch._functorch._activation_checkpointing.device import (
 )
 from torch._inductor import config as inductor_config
 from .. import allocator, report
-from ..controller import Controller, State
+from ..controller import Controller, State, with_optimizer_state
 from ..host_pool import HostPool
 from ..link import Link
 from ..storages import LiveStorages, storages_of, Use
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from collections.abc import Iterator
 
     from torch._functorch._activation_checkpointing.cards import Card
+    from ..step import Step
     from ..storages import Entry, Snapshot
     from .tensors import FakeWorld
 
@@ -69,9 +71,9 @@ def on_card(card: Card) -> Iterator[None]:
 class _Storages(LiveStorages):
     """Those of one world's tensors, which are on the meta device. Each is given a block."""
 
-    def __init__(self, world: FakeWorld) -> None:
+    def __init__(self, world: FakeWorld, card_bytes: float = math.inf) -> None:
         super().__init__(torch.device("meta"))
-        self._world, self.blocks = world, Blocks()
+        self._world, self.blocks = world, Blocks(card_bytes)
         self._block_of: dict[Entry, Block] = {}
 
     def refresh(self, only_resizing: bool = False) -> None:
@@ -126,12 +128,18 @@ class _Link(Link):
 class DryRun(Controller):
     """A limit's controller, for steps whose graphs ``compile_without_code`` compiles."""
 
-    def __init__(self, training: Training, limit_bytes: int, host_bytes: int) -> None:
+    def __init__(
+        self,
+        training: Training,
+        limit_bytes: int,
+        host_bytes: int,
+        card_bytes: float = math.inf,
+    ) -> None:
         self._training, self._kernels = training, EagerKernels()
         # The host memory with which the last step would fit, if it was refused.
         self.host_to_fit: int | None = None
         super().__init__(_CPU, lambda _: limit_bytes, False, host_bytes)
-        self._fake_storages = _Storages(training.world)
+        self._fake_storages = _Storages(training.world, card_bytes)
         self._storages: LiveStorages = self._fake_storages
         self._link = _Link(host_bytes) if host_bytes else None
 
@@ -147,17 +155,25 @@ class DryRun(Controller):
             training.update()
 
     def settle(self) -> bool:
-        """Take steps until the plans are final. False if the limit is refused."""
+        """Take steps until the plans are final. False if a real one would raise."""
         while not (self.is_settled or self._unmet_bytes) and self.steps < _MOST_STEPS:
             self._take_step()
-        return not self._unmet_bytes and self.peak_bytes <= self.limit_bytes
+        is_met = not self._unmet_bytes and self.peak_bytes <= self.limit_bytes
+        return is_met and not self.has_run_out
 
     def lowest(self) -> Snapshot:
-        """The peak of a step on the leanest plans. The optimizer must have its state."""
-        self._enter(State.MEASURE)
-        self._only_lean = True
-        self._take_step()
+        """The peak on the leanest plans, which a refusal has shown if there was one."""
+        if not self._unmet_bytes:
+            self._enter(State.MEASURE)
+            self._only_lean = True
+            self._take_step()
         return self.peak  # type: ignore[return-value]
+
+    def _review(self, step: Step, tracker: Tracker, *stats: Any) -> str | None:  # type: ignore[override]
+        refusal = super()._review(step, tracker, *stats)
+        if self.steps == 1 or refusal:
+            self.peak = with_optimizer_state(tracker)
+        return refusal
 
     def _ceiling(self) -> allocator.Ceiling:
         self._fake_storages.blocks.ceiling_bytes = self.limit_bytes - self._margin_bytes
@@ -169,6 +185,11 @@ class DryRun(Controller):
     def _host_to_fit(self, tracker: Tracker, lowest: Snapshot) -> int | None:
         self.host_to_fit = super()._host_to_fit(tracker, lowest)
         return self.host_to_fit
+
+    @property
+    def has_run_out(self) -> bool:
+        """Whether the card had no block for a tensor, as can happen below the limit."""
+        return self._fake_storages.blocks.has_run_out
 
     @property
     def peak_bytes(self) -> int:

@@ -112,6 +112,10 @@ class BackendModel:
         """Whether all that comes before ``node`` runs before all that comes after."""
         return not self.is_fusible(node)
 
+    def joins_run(self, node: fx.Node) -> bool:
+        """Whether it may be fused with later ops of a run that do not depend on it."""
+        return False
+
     def writes_into(self, node: fx.Node) -> list[fx.Node]:
         """The operands that ``node`` copies and changes, or just changes if it may."""
         return []

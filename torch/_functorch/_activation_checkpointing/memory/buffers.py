@@ -113,6 +113,7 @@ class BufferGraph(OpsAndBuffers):
         self._group_kernel_calls(lambda op: op.in_forward)
         self._group_kernel_calls(lambda op: op.in_backward)
         if backend.generates_kernels:
+            self._find_runs()
             find_overwritten(self.ops, self.buffers, self.buffer_of, backend)
         for buffer in self.buffers:
             if buffer.saveable and self._is_quantized(buffer.node):
@@ -195,6 +196,15 @@ class BufferGraph(OpsAndBuffers):
                 op.kernel_end = end = index if end is None else end
             else:
                 end = None
+
+    def _find_runs(self) -> None:
+        end = None
+        for index, op in reversed(list(enumerate(self.ops))):
+            op.joins_run = op.in_forward and self._backend.joins_run(op.node)
+            if op.in_backward and self._backend.ends_run(op.node):
+                end = None
+            elif op.in_backward:
+                op.run_end = end = index if end is None else end
 
     def _find_inlined(self, forward_only: bool) -> Iterator[Op]:
         # For each inlined buffer, its expression: the nodes inside, and those loaded.

@@ -303,6 +303,9 @@ class LivenessModel:
             # What is recomputed for the next op joins the call that comes before it.
             next_step = self._num_ops + op.kernel_end + 1
             release = next_step * stride + 2 * op.kernel_end + 1
+        elif op.joins_run and step < self._last_step:
+            if end := self.graph.ops[step - self._num_ops].run_end:
+                release = (self._num_ops + end) * stride + 2 * end + 1
 
         for written, last in zip(op.writes, last_uses):
             buffer = buffers[written]

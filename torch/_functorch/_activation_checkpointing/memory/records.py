@@ -21,6 +21,10 @@ class Op:
     inlined_in_backward: bool = False
     # The last op of its kernel call, if it shares one. It holds its inputs so long.
     kernel_end: int | None = None
+    # When it is recomputed, it may share a kernel with any op of the run that needs it.
+    joins_run: bool = False
+    # For one of backward's own ops, the last of the run that it is in.
+    run_end: int | None = None
     reads: list[int] = field(default_factory=list)
     writes: list[int] = field(default_factory=list)
     # The buffers that it may overwrite when backward runs it.
