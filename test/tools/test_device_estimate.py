@@ -1,6 +1,7 @@
 # Owner(s): ["module: functorch"]
 
 import random
+import re
 import tempfile
 
 import transformers
@@ -66,6 +67,25 @@ class TestEstimateAgainstAllocator(MemoryLimitTestCase):
         eager_bytes = peak_bytes(lambda **batch: model(**batch).loss)
         predicted_bytes = answer.rivals["nothing"].peak_bytes
         self.assertEqual(predicted_bytes / eager_bytes, 1, atol=0.05, rtol=0)
+
+    @slowTest
+    def test_lowest_peak_of_a_mixture_is_within_5_percent(self, device):
+        config = transformers.OlmoeConfig(num_hidden_layers=2, intermediate_size=1024)
+        with tempfile.TemporaryDirectory() as folder:
+            config.save_pretrained(folder)
+            answer = estimate(folder, "H100", batch_size=64, limit="16GiB")
+        with torch.device(device):
+            model = transformers.AutoModelForCausalLM.from_config(
+                config, dtype=torch.bfloat16
+            )
+            ids = torch.ones(64, 2048, dtype=torch.long)
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+        with self.assertRaises(torch.OutOfMemoryError) as caught, MemoryLimit("16GiB"):
+            LossByLayer(model)(input_ids=ids, labels=ids).backward()
+            optimizer.step()
+        (lowest,) = re.findall(r"\((\d+) bytes\)", str(caught.exception))
+        self.assertFalse(answer.fits)
+        self.assertEqual(answer.lowest_bytes / int(lowest), 1, atol=0.05, rtol=0)
 
 
 instantiate_device_type_tests(TestEstimateAgainstAllocator, globals(), only_for="cuda")

@@ -200,7 +200,7 @@ class BufferGraph(OpsAndBuffers):
     def _find_runs(self) -> None:
         end = None
         for index, op in reversed(list(enumerate(self.ops))):
-            op.joins_run = op.in_forward and self._backend.joins_run(op.node)
+            op.joins_run = not op.in_backward and self._backend.joins_run(op.node)
             if op.in_backward and self._backend.ends_run(op.node):
                 end = None
             elif op.in_backward:

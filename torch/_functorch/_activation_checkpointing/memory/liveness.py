@@ -332,6 +332,7 @@ class LivenessModel:
             if runs and not op.inlined_in_backward:
                 # An op with several results makes them all, even one that is saved.
                 stop = start + 1 if kept else max(last, start + 1)
+                stop = max(stop, release) if op.joins_run else stop
                 lives += ((start, stop, buffer.nbytes),)
             if lives != self._lives[written]:
                 for life in self._lives[written]:

@@ -22,6 +22,7 @@ class Op:
     # The last op of its kernel call, if it shares one. It holds its inputs so long.
     kernel_end: int | None = None
     # When it is recomputed, it may share a kernel with any op of the run that needs it.
+    # Its operands and its result are then alive beside all that the run makes.
     joins_run: bool = False
     # For one of backward's own ops, the last of the run that it is in.
     run_end: int | None = None
