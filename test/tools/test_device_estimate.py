@@ -17,6 +17,14 @@ from torch_knapsack.by_layer import LossByLayer
 from torch_knapsack.estimate import estimate
 
 
+def training(config, rows, device):
+    with torch.device(device):
+        loader = transformers.AutoModelForCausalLM
+        model = loader.from_config(config, dtype=torch.bfloat16)
+        ids = torch.ones(rows, 2048, dtype=torch.long)
+    return model, torch.optim.AdamW(model.parameters(), fused=True), ids
+
+
 class TestEstimateAgainstAllocator(MemoryLimitTestCase):
     def test_blocks_are_cut_as_the_allocator_cuts_them(self, device):
         def grown():
@@ -45,12 +53,7 @@ class TestEstimateAgainstAllocator(MemoryLimitTestCase):
             save_llama(folder, layers=8)
             config = transformers.AutoConfig.from_pretrained(folder)
             answer = estimate(folder, "H100", batch_size=16, limit="8GiB")
-        with torch.device(device):
-            model = transformers.AutoModelForCausalLM.from_config(
-                config, dtype=torch.bfloat16
-            )
-            ids = torch.ones(16, 2048, dtype=torch.long)
-        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+        model, optimizer, ids = training(config, 16, device)
 
         def peak_bytes(loss_of):
             torch.cuda.reset_peak_memory_stats()
@@ -74,12 +77,7 @@ class TestEstimateAgainstAllocator(MemoryLimitTestCase):
         with tempfile.TemporaryDirectory() as folder:
             config.save_pretrained(folder)
             answer = estimate(folder, "H100", batch_size=64, limit="16GiB")
-        with torch.device(device):
-            model = transformers.AutoModelForCausalLM.from_config(
-                config, dtype=torch.bfloat16
-            )
-            ids = torch.ones(64, 2048, dtype=torch.long)
-        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+        model, optimizer, ids = training(config, 64, device)
         with self.assertRaises(torch.OutOfMemoryError) as caught, MemoryLimit("16GiB"):
             LossByLayer(model)(input_ids=ids, labels=ids).backward()
             optimizer.step()

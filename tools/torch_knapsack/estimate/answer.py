@@ -104,7 +104,8 @@ class Estimate:
                 figures = format_bytes(cost.peak_bytes), _seconds_text(cost.seconds)
             rows.append((f"  {_RIVALS[name]}", *figures))
         own = format_bytes(self.peak_bytes), _seconds_text(self.seconds)
-        lines += columns([*rows, ("under the limit", *own)])
+        label = "under the limit" if self.fits else "on the leanest plans"
+        lines += columns([*rows, (label, *own)])
         if self.changes:
             rows = [
                 (f"  {options_text(x.options)}", format_bytes(x.lowest_bytes))
