@@ -66,6 +66,9 @@ class _Phase:
         ]
         # Results that a kernel stores, but only for the row that it is working on.
         self.by_row: set[int] = set()
+        # Results that join a loop of another shape. That then overwrites none of their
+        # operands.
+        self.reshaped: set[int] = set()
         # Kernels of one run may be fused, and then read their operands side by side.
         self.run_of = list(accumulate(int(backend.ends_run(op.node)) for op in ops))
 
@@ -85,6 +88,7 @@ class _Phase:
                     and _lines_up(operand, reader)
                     and buffer.nbytes == tensor_bytes(operand.meta["val"])
                 )
+                aligned &= buffer.writer not in self.reshaped
                 if not self.inlined[buffer.writer]:
                     loads[index] = aligned and loads.get(index, True)
                 elif buffer.writer in self.by_row:
@@ -176,6 +180,9 @@ class _Phase:
                 and self._is_in_step(op.node, ops[i].node)
                 for i in readers
             )
+            nodes = (ops[i].node for i in readers)
+            if self.inlined[index] and not all(_lines_up(op.node, x) for x in nodes):
+                self.reshaped.add(index)
 
     def _is_in_step(self, node: fx.Node, reader: fx.Node) -> bool:
         if _maps_elements(reader) and _lines_up(node, reader):
