@@ -3,6 +3,7 @@
 import random
 import re
 import tempfile
+from unittest import mock
 
 import transformers
 from ac_common_limit import MemoryLimitTestCase
@@ -67,7 +68,10 @@ class TestEstimateAgainstAllocator(MemoryLimitTestCase):
             with limit:
                 planned_bytes = peak_bytes(loss_of)
         self.assertEqual(answer.peak_bytes / planned_bytes, 1, atol=0.05, rtol=0)
-        eager_bytes = peak_bytes(lambda **batch: model(**batch).loss)
+        # Without values, as on the mock, each row would pass for several and get a mask.
+        packed = "transformers.masking_utils.find_packed_sequence_indices"
+        with mock.patch(packed, return_value=None):
+            eager_bytes = peak_bytes(lambda **batch: model(**batch).loss)
         predicted_bytes = answer.rivals["nothing"].peak_bytes
         self.assertEqual(predicted_bytes / eager_bytes, 1, atol=0.05, rtol=0)
 

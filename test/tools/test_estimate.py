@@ -241,7 +241,9 @@ class TestEstimate(MemoryLimitTestCase):
         asked = {"model": "llama", "card": "8GiB", "batch_size": 48}
         changes = estimate(**asked).changes
         names = [next(iter(change.options)) for change in changes]
-        self.assertEqual(names, ["batch_size", "host", "lora", "cards"])
+        # Activations fill the card, so LoRA alone is not enough.
+        self.assertEqual(names[:2], ["batch_size", "host"])
+        self.assertNotIn({"lora": 16}, [change.options for change in changes])
         for change in changes:
             self.assertTrue(estimate(**asked | change.options).fits)
 
@@ -249,7 +251,7 @@ class TestEstimate(MemoryLimitTestCase):
     def test_search_for_a_tiny_model_ends(self):
         save_llama("llama", width=128, layers=1)
         answer = estimate("llama", "1024GiB", find="batch-size")
-        self.assertEqual(answer.batch_size * answer.seq_len, 2**24)
+        self.assertEqual(answer.batch_size * answer.seq_len, 2**23)
         self.assertIn("no further", str(answer))
 
     @slowTest

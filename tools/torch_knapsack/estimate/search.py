@@ -51,10 +51,9 @@ def find(
         raise EstimateError(
             f"--find: cannot tell what the {name} of {trials.source.name} is"
         )
-    # Beyond that, eager code could not read a batch's tokens.
-    most = max(
-        MOST_TOKENS * first // ((setup.batch_size or 1) * (setup.seq_len or 1)), 1
-    )
+    # Eager code must be able to read a batch's tokens, also after it has padded them.
+    tokens = (setup.batch_size or 1) * (setup.seq_len or 1)
+    most = max(MOST_TOKENS // 2 * first // tokens, 1)
     note = "The search goes no further."
     if name == "seq_len" and (trials.source.positions or math.inf) <= most:
         most, note = trials.source.positions or most, "The model has no more positions."
