@@ -1,6 +1,9 @@
 # Owner(s): ["module: functorch"]
+from unittest import mock
+
 import torch
-from torch._higher_order_ops.tile_loop import Port, run_tiles
+from torch._higher_order_ops.tile_loop import Port, run_tiles, tile_loop
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
@@ -71,6 +74,19 @@ class TestTileLoop(TestCase):
         ends, reads = torch.tensor([0, 3, 3, 9, 10]), (ROWS, Port("offsets", (0,)))
         run_tiles(body, 10, 4, False, reads, [ROWS], [torch.ones(10, 1), ends])
         self.assertEqual(seen, [[0, 3, 3, 4, 4], [0, 0, 0, 4, 4], [0, 0, 0, 1, 4]])
+
+    def test_no_rows_give_what_the_whole_ops_do(self):
+        x, writes = torch.ones(0, 3), (ROWS, SUM, Port("mean", (0,)))
+        expected = [x, x.sum(0), x.mean(0)]
+        types = [(y.shape, y.dtype, y.device) for y in expected]
+        results = run_tiles(self.fail, 0, 4, True, [ROWS], writes, [x], types)
+        self.assertEqual(results, expected)
+
+    def test_global_module_hooks_do_not_see_the_body(self):
+        body, x = torch.fx.symbolic_trace(lambda x: [-x]), torch.randn(4, 1)
+        with register_module_forward_pre_hook(hook := mock.Mock(return_value=None)):
+            self.assertEqual(tile_loop(body, 4, 2, False, [ROWS], [ROWS], [x]), [-x])
+        hook.assert_not_called()
 
     def test_operands_are_not_written_to(self):
         x, whole = torch.ones(4, 1), torch.ones(1)

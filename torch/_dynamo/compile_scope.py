@@ -13,9 +13,12 @@ import functools
 from typing import Any, NamedTuple, Protocol, TYPE_CHECKING
 
 import torch
-from torch._dynamo import activation_budget
+from torch._dynamo import activation_budget, config
 from torch._dynamo.guards import _get_closure_vars, GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource, GlobalStateSource
+from torch._functorch._activation_checkpointing.analysis.data_bounds import (
+    note_data_bounds,
+)
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, is_fake
 
 
@@ -94,6 +97,16 @@ def COMPILE_SCOPE(
     builder.guard_manager.counts_toward_limit = counts  # type: ignore[attr-defined]
 
 
+def captures_sizes(root_tx: Any) -> bool:
+    """Whether the scope, and not Dynamo's settings, says if data may decide a size."""
+    return not (
+        active is None
+        or config.capture_dynamic_output_shape_ops
+        or root_tx.one_graph
+        or getattr(root_tx.speculation_log, "breaks_at_data_dependent_sizes", False)
+    )
+
+
 def allow_data_dependent_sizes(output: Any, allows: bool) -> None:
     shape_env = output.shape_env
     if shape_env.settings.allow_dynamic_output_shape_ops != allows:
@@ -106,8 +119,9 @@ def call_compiler(
     output: Any, compiler: Compiler, gm: fx.GraphModule, inputs: list[Any]
 ) -> Callable[..., Any]:
     """``compiler(gm, inputs)``, for the ``OutputGraph`` that is being compiled."""
-    if active is not None:  # The backend traces again what Dynamo has captured.
+    if captures_sizes(output.root_tx):  # The backend traces them again.
         allow_data_dependent_sizes(output, True)
+    note_data_bounds(gm, output.shape_env)
     tensors = [x for x in (*inputs, *gm.parameters()) if torch.is_tensor(x)]
     trains = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
     has_weights = any(isinstance(x, torch.nn.Parameter) for x in tensors)

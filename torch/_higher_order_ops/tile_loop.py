@@ -3,9 +3,11 @@ A loop that runs a graph on one tile of its operands at a time.
 
 The partitioner makes these loops, after autograd and functionalization. The body is
 traced for one length of tile and serves any length of axis: a last tile that is short
-is padded with copies of its last row, and the body leaves those out of its sums.
+is padded with copies of its last row, and the body leaves those out of its sums. Data
+may decide the length, which can then be 0.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -33,6 +35,10 @@ class Port(NamedTuple):
     dim: int = 0
     outer: int = 1
     inner: int = -1
+
+
+# The shape, dtype and device of a whole result.
+ResultType = tuple[Sequence[int], torch.dtype, torch.device]
 
 
 def empty_in_order(
@@ -106,6 +112,12 @@ def _new_total(part: Tensor, port: Port, length: int, size: int) -> Tensor:
     return torch.empty_permuted(part.shape, port.order, dtype=dtype, device=part.device)
 
 
+def _without_rows(result: ResultType, port: Port) -> Tensor:
+    shape, dtype, device = result
+    total = torch.empty_permuted(shape, port.order, dtype=dtype, device=device)
+    return total.fill_(math.nan if port.kind == "mean" else 0)
+
+
 def run_tiles(
     body: Callable[[list[Any]], Sequence[Tensor]],
     length: int,
@@ -114,16 +126,20 @@ def run_tiles(
     reads: Sequence[Sequence[Any] | None],
     writes: Sequence[Sequence[Any]],
     operands: Sequence[Any],
+    results: Sequence[ResultType] = (),
 ) -> list[Tensor]:
     """
     Run ``body`` on tiles of ``size`` along an axis of ``length``, and join its results.
 
     ``reads`` has a ``Port`` for each operand, or None for a number, and ``writes`` one
     for each result. With ``takes_mask``, the body's last argument says which of the
-    tile's rows are real. Sums are kept in at least float32 and rounded once.
+    tile's rows are real. Sums are kept in at least float32 and rounded once. ``results``
+    is needed only if ``length`` can be 0, since no tile then shows their types.
     """
     in_ports = [Port(*port) if port else None for port in reads]
     out_ports = [Port(*port) for port in writes]
+    if length == 0:
+        return [_without_rows(*both) for both in zip(results, out_ports, strict=True)]
     operands = [
         _conformed(operand, port) if port and port.kind == "same" else operand
         for operand, port in zip(operands, in_ports)
@@ -182,20 +198,21 @@ class TileLoop(HigherOrderOperator):
         reads: Sequence[Sequence[Any] | None],
         writes: Sequence[Sequence[Any]],
         operands: Sequence[Any],
+        results: Sequence[ResultType] = (),
     ) -> list[Tensor]:
         is_fake = any(isinstance(operand, FakeTensor) for operand in operands)
         if is_fake and get_proxy_mode() is None:
             # Only shapes are wanted, and a loop would guard on the length.
-            results: Any = body.graph.output_node().args[0]
-            parts = (node.meta["val"] for node in results)
+            outputs: Any = body.graph.output_node().args[0]
+            parts = (node.meta["val"] for node in outputs)
             like = next(x for x in operands if isinstance(x, FakeTensor))
             return [
                 _fake_total(like, part, Port(*port), length, size)
                 for part, port in zip(parts, writes)
             ]
-        return run_tiles(
-            lambda args: body(*args), length, size, takes_mask, reads, writes, operands
-        )
+        # The body is no module of the user's, so global module hooks must not see it.
+        settings = length, size, takes_mask, reads, writes
+        return run_tiles(lambda args: body.forward(*args), *settings, operands, results)
 
 
 def _fake_total(

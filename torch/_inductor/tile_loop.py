@@ -20,12 +20,15 @@ if TYPE_CHECKING:
 
 
 def _register_with_fake_tensor_updater() -> None:
-    """From 2.13 it lists the ops with subgraphs. A body keeps the inputs that it has."""
+    """
+    From 2.13 it lists the ops with subgraphs. A loop's ports fix the layouts at its edge,
+    so no change crosses it. A needless update would renumber the sizes that data decides.
+    """
     if others := getattr(fx_utils, "_extract_subgraphs_and_args", None):
 
         def extract(node: torch.fx.Node, valid: Any, *args: Any, **kwargs: Any) -> Any:
             if node.target is tile_loop:
-                return iter([(args[0], None)])
+                return iter(())
             return others(node, valid, *args, **kwargs)
 
         fx_utils._extract_subgraphs_and_args = extract  # type: ignore[attr-defined]
@@ -44,9 +47,10 @@ class TileLoop(ir.InvokeSubgraph):
         settings: Sequence[Any],
         operands: Sequence[ir.IRNode],
         device: torch.device,
+        may_be_empty: bool,
     ) -> None:
         super().__init__(body, [length, *operands], ir.MultiOutputLayout(device=device))
-        self.settings = settings
+        self.settings, self.may_be_empty = settings, may_be_empty
 
     def codegen(self, wrapper: PythonWrapperCodegen) -> None:
         body: Any = self.subgraph
@@ -58,10 +62,15 @@ class TileLoop(ir.InvokeSubgraph):
             "from torch._higher_order_ops.tile_loop import run_tiles"
         )
         settings = ", ".join(map(repr, self.settings))
-        wrapper.writeline(
-            f"{self.get_name()} = run_tiles({body.graph.name}, {length}, {settings}, "
-            f"[{', '.join(operands)}])"
-        )
+        args = f"{body.graph.name}, {length}, {settings}, [{', '.join(operands)}]"
+        if self.may_be_empty:
+            results = (
+                f"({wrapper.codegen_shape_tuple(x.get_size())}, {x.get_dtype()}, "
+                f"torch.{x.get_device()!r})"
+                for x in self.outputs or ()
+            )
+            args += f", [{', '.join(results)}]"
+        wrapper.writeline(f"{self.get_name()} = run_tiles({args})")
 
 
 def _lower_body(body: ir.Subgraph, device: torch.device) -> None:
@@ -103,19 +112,21 @@ def _lower_tile_loop(
     reads: Sequence[Any],
     writes: Sequence[Any],
     operands: Sequence[Any],
+    results: Sequence[Any] = (),
 ) -> list[Any]:
-    results = V.graph.current_node.meta["val"]
+    values = V.graph.current_node.meta["val"]
     if body.graph is None:
-        _lower_body(body, results[0].device)
+        _lower_body(body, values[0].device)
     loop = TileLoop(
         body,
         TileLoop.realize_input(length),
         (size, takes_mask, reads, writes),
         [_realize(operand, read) for operand, read in zip(operands, reads)],
-        results[0].device,
+        values[0].device,
+        may_be_empty=bool(results),
     )
     loop.outputs = [
-        ir.MultiOutput(_layout(result, Port(*port)), loop, [(list, index)])
-        for index, (result, port) in enumerate(zip(results, writes))
+        ir.MultiOutput(_layout(value, Port(*port)), loop, [(list, index)])
+        for index, (value, port) in enumerate(zip(values, writes))
     ]
     return [ir.TensorBox.create(output) for output in loop.outputs]

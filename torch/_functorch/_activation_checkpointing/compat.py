@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import sys
+import weakref
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any
@@ -19,6 +21,12 @@ _HINT = getattr(symbolic_shapes, "optimization_hint", None) or getattr(  # noqa:
 
 
 _assumed: ContextVar[dict[sympy.Symbol, sympy.Integer]] = ContextVar("assumed_sizes")
+# By ShapeEnv, what bounds the sizes that data decides. Their ranges hold only numbers.
+data_bounds: weakref.WeakKeyDictionary[Any, dict[sympy.Symbol, sympy.Expr]] = (
+    weakref.WeakKeyDictionary()
+)
+# The top of the range of a size that is at most a dynamic count of elements.
+DYNAMIC_BOUND = sys.maxsize - 1
 
 
 @contextlib.contextmanager
@@ -39,17 +47,25 @@ def size_hint(size: int | torch.SymInt) -> int:
         value = size.node.expr.xreplace(assumed)
         if value.is_number:
             return int(value)
-    if unbacked := symbolic_shapes.free_unbacked_symbols(size):
-        # A size that depends on data may be as large as its op allows.
-        ranges = size.node.shape_env.var_to_range
-        bounds = {
-            symbol: ranges[symbol].upper
-            for symbol in unbacked
-            if isinstance(ranges[symbol].upper, sympy.Integer)
-        }
-        if (value := size.node.expr.xreplace({**(assumed or {}), **bounds})).is_number:
+    if symbolic_shapes.free_unbacked_symbols(size):
+        value = _at_bounds(size.node.expr, size.node.shape_env, assumed or {})
+        if value.is_number:
             return int(value)
+        size = size.node.shape_env.create_symintnode(value, hint=None)
     return _HINT(size, fallback=4096)
+
+
+def _at_bounds(size: sympy.Expr, shape_env: Any, assumed: Mapping[Any, Any]) -> Any:
+    """``size`` if all that data decides is as large as its op allows."""
+    size, known = size.xreplace(assumed), data_bounds.get(shape_env, {})
+    for symbol in symbolic_shapes.free_unbacked_symbols(size):
+        upper = shape_env.var_to_range[symbol].upper
+        if upper < DYNAMIC_BOUND:
+            size = size.xreplace({symbol: upper})
+        elif symbol in known:
+            bound = _at_bounds(shape_env.replace(known[symbol]), shape_env, assumed)
+            size = size.xreplace({symbol: bound})
+    return size
 
 
 def compile_time_group() -> Any:

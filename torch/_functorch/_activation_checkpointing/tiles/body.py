@@ -42,7 +42,7 @@ class Loop:
     # How many tiles the example input has.
     count: int
     takes_mask: bool
-    # The body takes the program's symbols, and then the region's operands.
+    # The body takes sizes, and then the region's operands.
     reads: tuple[tuple[Any, ...] | None, ...]
     writes: tuple[tuple[Any, ...], ...]
     ops: tuple[fx.Node, ...]
@@ -82,6 +82,11 @@ class _Tracer(PartBuilder):
         self.graph.eliminate_dead_code(
             lambda node: node.op in ("placeholder", "output")
         )
+        # Any other loop may run before data has decided the size.
+        for symbol in program.data_sizes:
+            if not self.symbols[symbol].users:
+                self.graph.erase_node(self.symbols[symbol])
+        self.symbols = {s: x for s, x in self.symbols.items() if not x._erased}
 
     def _input(self, name: str, val: Any) -> fx.Node:
         node = self.graph.placeholder(name)

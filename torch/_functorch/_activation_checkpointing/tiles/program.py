@@ -18,10 +18,17 @@ from torch.fx.experimental.proxy_tensor import is_sym_node
 from torch.utils._ordered_set import OrderedSet
 from ..analysis.axis_rules import splits_of
 from ..analysis.flops import is_costly
-from ..analysis.ops import mutates
+from ..analysis.ops import mutates, op_packet
 from ..analysis.phases import closure
-from ..analysis.sizes import bind_symbols, shape_of, Size
-from ..analysis.values import DECIDES, EARLY, is_tensor, is_view, storage_bytes
+from ..analysis.sizes import bind_symbols, shape_of, Size, symbols_in
+from ..analysis.values import (
+    DECIDES,
+    EARLY,
+    is_pinned_to_forward,
+    is_tensor,
+    is_view,
+    storage_bytes,
+)
 from ..safety.custom_ops import may_draw
 from ..safety.recompute_rules import is_pure
 
@@ -32,6 +39,8 @@ if TYPE_CHECKING:
     from torch import fx
     from ..analysis.values import NodeInfo
 
+
+aten = torch.ops.aten
 
 # A part of backward with fewer steps is a weight's gradient or the like, not a branch.
 _LARGE_PART = 8
@@ -49,7 +58,9 @@ def is_traced_costly(step: fx.Node) -> bool:
 class Program:
     def __init__(self, graph: fx.Graph, node_info: NodeInfo) -> None:
         self.graph, self.node_info = graph, node_info
-        self.symbols = bind_symbols(node_info.inputs)
+        # The steps that read a size which data decides, by its symbol.
+        self.data_sizes = bind_symbols(filter(is_pinned_to_forward, graph.nodes))
+        self.symbols = self.data_sizes | bind_symbols(node_info.inputs)
         self.free: OrderedSet[fx.Node] = OrderedSet()
         # Steps that keep their order among themselves, and those of them that run once.
         self.ordered: OrderedSet[fx.Node] = OrderedSet()
@@ -74,6 +85,14 @@ class Program:
                 for arg in node.all_input_nodes
                 for source in (self.sources[arg] if arg in self.free else (arg,))
             )
+            if self.data_sizes and is_tensor(node):
+                # A loop may need the size, though the op does not take it.
+                used = symbols_in(node.meta["val"])
+                self.sources[node].update(
+                    read
+                    for symbol, read in self.data_sizes.items()
+                    if symbol in used and read in self.results
+                )
             if node.op == "call_function":
                 self._classify(node)
             elif node.op == "get_attr":
@@ -103,7 +122,7 @@ class Program:
     @functools.cached_property
     def convolved_shapes(self) -> OrderedSet[tuple[Size, ...]]:
         """The shapes of what 2-d convolutions read and write."""
-        convolution = torch.ops.aten.convolution.default
+        convolution = aten.convolution.default
         return OrderedSet(
             shape_of(tensor)
             for node in self.graph.find_nodes(op="call_function", target=convolution)
@@ -213,8 +232,10 @@ class Program:
         for step in steps:
             makers = (head_of[maker] for maker in self.producers(step))
             head_of[step] = head = number.get(step) or max(makers, default=0)
-            if head and EARLY in step.meta and (step.meta[EARLY] or is_costly(step)):
-                gradients.setdefault(head, []).append(step)
+            if head and EARLY in step.meta:
+                # A shared bias's gradient is a sum, which is not kept as it is.
+                if step.meta[EARLY] or is_costly(step) or op_packet(step) is aten.sum:
+                    gradients.setdefault(head, []).append(step)
         for step in steps:
             yield from gradients.get(number.get(step, 0) - 1, ())
             yield step

@@ -18,7 +18,14 @@ from torch.fx.experimental.proxy_tensor import is_sym_node
 from torch.utils._ordered_set import OrderedSet
 from ..analysis.axes import Axis, into_view, out_of_view, viewed
 from ..analysis.phases import closure
-from ..analysis.sizes import as_size, is_dense, shape_of, Size, symbols_in
+from ..analysis.sizes import (
+    as_size,
+    exact_quotient,
+    is_dense,
+    shape_of,
+    Size,
+    symbols_in,
+)
 from ..analysis.values import is_tensor, is_view
 from ..compat import size_hint
 from ..plan import RegionSpec
@@ -242,7 +249,21 @@ class RegionFinder:
             arg: (axes.get(arg), _behind_views(arg, axes.get(arg), length))
             for arg in filter(is_tensor, step.all_input_nodes)
         }
+        parts = (*(part for _, part in reads.values()), *axes.items(), *writes.items())
+        if any(self._depends_on_data(*part, length) for part in parts):
+            return None
         return Placement(split, outer, reads, writes)
+
+    def _depends_on_data(
+        self, node: fx.Node, axis: Axis | str | None, length: Size
+    ) -> bool:
+        """Whether data decides a tile's shape. It may only decide how many there are."""
+        if not self.program.data_sizes:
+            return False
+        sizes = list(shape_of(node))
+        if isinstance(axis, Axis):
+            sizes[axis.dim] = exact_quotient(sizes[axis.dim], length)
+        return any(symbols_in(size) & self.program.data_sizes.keys() for size in sizes)
 
     def _takes_tiles(
         self, step: fx.Node, maker: fx.Node, placements: dict[fx.Node, Placement]

@@ -19,8 +19,10 @@ from typing import Any, NamedTuple, TYPE_CHECKING
 
 from torch import fx
 from torch._higher_order_ops.tile_loop import tile_loop
+from torch.fx.experimental.proxy_tensor import is_sym_node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from ..analysis.phases import Phases
-from ..analysis.sizes import size_node
+from ..analysis.sizes import as_size, shape_of, size_node
 from ..analysis.values import LOOP, STANDS_FOR
 from .regions import Region
 
@@ -100,18 +102,28 @@ class TiledGraph:
     def _add_loop(self, block: Block, region: Region, loop: Loop) -> None:
         twin, program = block.counterpart, self._program
         loop = dataclasses.replace(loop, ops=tuple(twin[op] for op in loop.ops))
-        symbols = {s: self.node_of[node] for s, node in program.symbols.items()}
-        operands = [self._read(twin[part.node]) for part in region.operands]
+        symbols = {
+            symbol: self.node_of[node]
+            for symbol, node in program.symbols.items()
+            if node in self.node_of
+        }
+        inputs = loop.body.graph.find_nodes(op="placeholder")
+        operands = [symbols[as_size(x.meta["val"])] for x in inputs if is_sym_node(x)]
+        operands += (self._read(twin[part.node]) for part in region.operands)
         # Applying a plan puts the body in the first place.
         args: Any = (None, size_node(self.graph, loop.length, symbols), loop.size)
-        args += (
-            loop.takes_mask,
-            loop.reads,
-            loop.writes,
-            [*symbols.values(), *operands],
-        )
-        node = self.graph.call_function(tile_loop, args)
-        exports = [twin[value] for value in region.exports]
+        args += (loop.takes_mask, loop.reads, loop.writes, operands)
+        exports, kwargs = [twin[value] for value in region.exports], {}
+        if free_unbacked_symbols(region.extent):
+            kwargs["results"] = [
+                (
+                    [size_node(self.graph, size, symbols) for size in shape_of(value)],
+                    value.meta["val"].dtype,
+                    value.meta["val"].device,
+                )
+                for value in exports
+            ]
+        node = self.graph.call_function(tile_loop, args, kwargs)
         widest = max(loop.ops, key=program.written_bytes)
         node.meta = {key: widest.meta[key] for key in _PROVENANCE if key in widest.meta}
         node.meta.update({"val": [value.meta["val"] for value in exports], LOOP: loop})

@@ -16,6 +16,7 @@ from typing import Any, TYPE_CHECKING
 import torch
 from torch import fx
 from torch._higher_order_ops.tile_loop import accumulator_dtype
+from torch.utils._ordered_set import OrderedSet
 from ..analysis.flops import is_costly
 from ..analysis.ops import is_contiguous, op_packet
 from ..analysis.phases import Phases
@@ -27,6 +28,7 @@ from ..safety.decisions import pin_decisions
 from ..safety.recompute_rules import is_pure
 from ..safety.replay import make_replayable
 from ..safety.rewrites import add_op
+from .data_sizes import pin_data_sizes
 from .early_gradients import take_gradients_early
 from .hoist_slices import hoist_slices
 from .row_lookups import gather_row_lookups
@@ -34,7 +36,7 @@ from .tied import add_tied_rows
 
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Iterable
 
     from ..analysis.values import NodeInfo
     from ..memory.backend import BackendModel
@@ -66,9 +68,9 @@ _LOSS_GRADIENTS = (
 class _Rewriter:
     """Each method adds ops before ``node``, and puts them in its place."""
 
-    def __init__(self, graph: fx.Graph, inputs: list[fx.Node]) -> None:
+    def __init__(self, graph: fx.Graph, sizes: list[fx.Node]) -> None:
         self.graph = graph
-        self.symbols = bind_symbols(inputs)
+        self.symbols = bind_symbols(sizes)
 
     def rewrite(self, node: fx.Node) -> None:
         op = op_packet(node)
@@ -245,18 +247,25 @@ def decomposed_copy(
     copies: dict[fx.Node, fx.Node] = {}
     for node in joint_graph.nodes:
         copies[node] = graph.node_copy(node, copies.__getitem__)
-    rewriter = _Rewriter(graph, [copies[node] for node in node_info.inputs])
+    inputs = [copies[node] for node in node_info.inputs]
+    sizes = pin_data_sizes(graph, map(copies.__getitem__, node_info.required_fw_nodes))
+
+    def phases_with(early: Iterable[fx.Node] = ()) -> Phases:
+        moved = OrderedSet([*sizes, *early])
+        return Phases.of_rewritten(graph, joint_graph, node_info, copies, moved)
+
+    rewriter = _Rewriter(graph, [*inputs, *sizes])
     for node in list(graph.nodes):
-        if not node._erased:
+        if not node._erased and node not in sizes:
             rewriter.rewrite(node)
     gather_row_lookups(graph, rewriter.symbols)
-    hoist_slices(graph, rewriter.symbols)
+    hoist_slices(graph, bind_symbols(inputs))
     if not backend.generates_kernels:
         add_tied_rows(graph)
     for node in reversed(graph.nodes):
         if not node.users and is_pure(node):
             graph.erase_node(node)
-    phases = Phases.of_rewritten(graph, joint_graph, node_info, copies)
+    phases = phases_with()
     forward = phases.required_fw_nodes if backend.replays_random_ops else ()
     changes = [
         _redo_compared_reductions(graph, phases, backend),
@@ -264,9 +273,9 @@ def decomposed_copy(
         *map(make_replayable, forward),
     ]
     if any(changes):
-        phases = Phases.of_rewritten(graph, joint_graph, node_info, copies)
+        phases = phases_with()
     may_differ = tiling or backend.generates_kernels
     compares = may_differ and pin_decisions(graph, phases)
     if tiling and not compares and (early := take_gradients_early(graph, phases)):
-        phases = Phases.of_rewritten(graph, joint_graph, node_info, copies, early)
+        phases = phases_with(early)
     return graph, phases, copies
