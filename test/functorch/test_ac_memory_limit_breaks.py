@@ -1,4 +1,5 @@
 # Owner(s): ["module: functorch"]
+import itertools
 import logging
 
 from ac_common_limit import MemoryLimitTestCase
@@ -7,10 +8,14 @@ from activation_benchmark.total import total_peak
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.backends.debugging import boxed_nop
+from torch._dynamo.exc import BackendCompilerFailed
 from torch._dynamo.utils import counters
 from torch._functorch._activation_checkpointing.compat import size_hint
+from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, ShapeEnv
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
@@ -115,10 +120,91 @@ class TestBreaks(MemoryLimitTestCase):
         self.assertRegex(str(limit), r"regions\nMixture.forward .*$")
         self.assertGreater(limit.recomputed_share, 0)
 
+    @slowTest
+    def test_experts_in_a_loop_run_in_tiles(self):
+        # That is what one expert's GELU reads and writes, if it gets all rows.
+        self.assertFits(Mixture(), 2 * 4 * 1024 * 512)
+
     def test_a_size_that_depends_on_data_is_planned_at_its_bound(self):
         with FakeTensorMode(shape_env=ShapeEnv()):
             rows = torch.empty(10**6, dtype=torch.bool).nonzero()
         self.assertEqual(size_hint(3 * rows.size(0)), 3 * 10**6)
+
+
+def by_runs(x, mask):
+    """As Qwen2-VL finds the images among its tokens."""
+    kinds = x[mask][:, 0].gt(0).long().tolist()
+    return x.sum() * len([kind for kind, _ in itertools.groupby(kinds)])
+
+
+# None can be traced for all counts of rows.
+NEEDS_THE_COUNT = {
+    "list": by_runs,
+    "branch": lambda x, mask: x.sum() if len(x[mask]) > 2 else x.mean(),
+    "chunks": lambda x, mask: x[mask].chunk(2)[0].sum(),
+    "broadcast": lambda x, mask: (x * x[mask]).sum(),
+    "expand": lambda x, mask: x[mask].expand(4, 8).sum(),
+    "squeeze": lambda x, mask: x[mask.nonzero().squeeze()].sum(0).square().sum(),
+}
+
+
+@instantiate_parametrized_tests
+class TestFallingBack(MemoryLimitTestCase):
+    """A size is captured in a loop. What runs outside the block must still run."""
+
+    def assertTrainsAsEager(self, part, backend="aot_eager"):
+        layer, x = nn.Linear(8, 8), torch.randn(4, 8)
+
+        def loss(mask):
+            hidden, total = layer(x), 0
+            for scale in (1, 2):
+                total = total + scale * part(hidden, mask)
+            return total
+
+        compiled, limit = torch.compile(loss, backend=backend), MemoryLimit("1GiB")
+        for rows in (4, 1):
+            mask = torch.arange(4) < rows
+            with limit:
+                actual = torch.autograd.grad(compiled(mask), layer.weight)
+            self.assertEqual(actual, torch.autograd.grad(loss(mask), layer.weight))
+
+    @parametrize("name", NEEDS_THE_COUNT)
+    def test_code_that_needs_the_count_of_rows_runs(self, name):
+        self.assertTrainsAsEager(NEEDS_THE_COUNT[name])
+
+    @parametrize("stage", ["partition_fn", "fw_compiler", "bw_compiler"])
+    def test_a_backend_that_fails_on_such_a_size_gets_none(self, stage):
+        stages = {
+            "partition_fn": min_cut_rematerialization_partition,
+            "fw_compiler": boxed_nop,
+            "bw_compiler": boxed_nop,
+        }
+        refused = []
+
+        def refusing(gm, *args, **kwargs):
+            values = [node.meta.get("val") for node in gm.graph.nodes]
+            if free_unbacked_symbols(list(filter(torch.is_tensor, values))):
+                refused.append(gm)
+                raise NotImplementedError
+            return stages[stage](gm, *args, **kwargs)
+
+        backend = aot_autograd(**stages | {stage: refusing})
+        self.assertTrainsAsEager(lambda x, mask: x[mask].square().sum(), backend)
+        self.assertTrue(refused)
+
+    @slowTest
+    def test_a_convolution_of_selected_rows_runs_under_inductor(self):
+        def part(x, mask):
+            return F.conv2d(x[mask].view(-1, 2, 2, 2), x.view(4, 2, 2, 2)).sum()
+
+        self.assertTrainsAsEager(part, "inductor")
+
+    def test_an_error_with_another_cause_is_raised(self):
+        def broken(gm, inputs):
+            raise NotImplementedError("not today")
+
+        with self.assertRaisesRegex(BackendCompilerFailed, "not today"):
+            self.assertTrainsAsEager(lambda x, mask: x.sin()[mask].sum(), broken)
 
 
 class TestAdvice(MemoryLimitTestCase):

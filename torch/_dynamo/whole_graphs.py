@@ -7,19 +7,31 @@ One warning between a model's head and its loss would make the logits exist whol
 
 from __future__ import annotations
 
-from typing import Any, TYPE_CHECKING
+import logging
+import warnings
+from typing import Any, NoReturn, TYPE_CHECKING
 
 import torch
+import torch.utils._pytree as pytree
+from torch import fx
 from torch._dynamo import compile_scope, config
+from torch._dynamo.exc import RestartAnalysis
 from torch._dynamo.source import AttrSource
-from torch._functorch._activation_checkpointing.analysis.ops import tensor_bytes
+from torch._functorch._activation_checkpointing.analysis.ops import (
+    shape_hint,
+    tensor_bytes,
+)
+from torch._functorch._activation_checkpointing.compat import assuming_sizes, size_hint
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 
 if TYPE_CHECKING:
     from collections.abc import Iterable
 
-    from torch import fx
+    import sympy
 
+
+log = logging.getLogger(__name__)
 
 _METHODS = ("critical", "debug", "error", "info", "warning")
 # A tensor is wide if it is so many times an op's largest operand.
@@ -66,38 +78,101 @@ def _is_in_loop(tx: Any) -> bool:
     return any(place in loop for loop in loops)
 
 
+def _tensors(nodes: Iterable[fx.Node]) -> list[torch.Tensor]:
+    return list(filter(torch.is_tensor, (x.meta.get("example_value") for x in nodes)))
+
+
 def _selects_beside_a_wide_tensor(node: fx.Node) -> bool:
     """As ``labels[mask]`` does in ``cross_entropy(head(hidden[mask]), labels[mask])``."""
-
-    def tensors(nodes: Iterable[fx.Node]) -> list[torch.Tensor]:
-        return list(
-            filter(torch.is_tensor, (x.meta.get("example_value") for x in nodes))
-        )
-
-    operands = tensors(node.all_input_nodes)
+    operands = _tensors(node.all_input_nodes)
     if not any(x.dtype == torch.bool for x in operands):
         return False
-    unread = tensors(
+    unread = _tensors(
         x for x in node.graph.nodes if x.op != "placeholder" and not x.users
     )
     most_bytes = _WIDE * max(map(tensor_bytes, operands))
     return any(tensor_bytes(x) > most_bytes for x in unread)
 
 
+def _ranks_at(node: fx.Node, sizes: dict[sympy.Symbol, int]) -> list[int] | None:
+    """Those of ``node``'s results, if data gave these sizes. None if it would raise."""
+
+    def concrete(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return torch.empty(shape_hint(value), dtype=value.dtype, device="meta")
+        return size_hint(value) if isinstance(value, torch.SymInt) else value
+
+    target: Any = node.target
+    if node.op == "call_method":
+        target = getattr(torch.Tensor, target, None)
+    with assuming_sizes(sizes), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        args, kwargs = fx.map_arg(
+            (node.args, node.kwargs),
+            lambda x: pytree.tree_map(concrete, x.meta.get("example_value")),
+        )
+        try:
+            results = pytree.tree_leaves(target(*args, **kwargs))
+        except Exception:
+            return None
+    return [result.dim() for result in results if torch.is_tensor(result)]
+
+
+def _treats_one_row_apart(node: fx.Node) -> bool:
+    """
+    Whether ``node`` would broadcast or squeeze a size that data decides, if that were 1.
+    A trace takes it not to be, and the graph would raise when it is.
+    """
+    operands = _tensors(node.all_input_nodes)
+    symbols = free_unbacked_symbols([size for x in operands for size in x.shape])
+    for symbol in symbols:
+        one, *others = (
+            _ranks_at(node, dict.fromkeys(symbols, 5) | {symbol: rows})
+            for rows in (1, 2, 3)
+        )
+        if one is not None and any(other != one for other in others):
+            return True
+    return False
+
+
+def _restart_with_breaks(tx: Any, reason: str) -> NoReturn:
+    tx.speculation_log.clear()
+    tx.speculation_log.breaks_at_data_dependent_sizes = True
+    raise RestartAnalysis(restart_reason=f"a size that data decides: {reason}")
+
+
 def capture_costly_sizes(tx: Any, node: fx.Node) -> None:
     """
     Let ``node`` have a size that depends on data, if a break there would be costly: in a
     loop, where Dynamo cannot resume, or while a wide tensor waits. Elsewhere a break is
-    better. The next graph then gets the size as an input, and can run in tiles along it.
+    better. The next graph is then planned for the sizes that turn up, not for the bound.
     """
-    if compile_scope.active is None or config.capture_dynamic_output_shape_ops:
+    if not compile_scope.captures_sizes(tx.output.root_tx):
         return
-    output, frame = tx.output, tx
+    if _treats_one_row_apart(node):
+        _restart_with_breaks(tx, f"{node.target} differs if it is 1")
+    frame = tx
     while frame is not None and not _is_in_loop(frame):
         frame = getattr(frame, "parent", None)
     compile_scope.allow_data_dependent_sizes(
-        output,
-        frame is not None
-        or output.root_tx.one_graph
-        or _selects_beside_a_wide_tensor(node),
+        tx.output, frame is not None or _selects_beside_a_wide_tensor(node)
     )
+
+
+def run_or_restart(tx: Any) -> None:
+    """
+    Trace and compile a frame. If that fails with a captured size in the graph, start
+    again and break where Dynamo would. An error that has another cause then comes back.
+    """
+    if not compile_scope.captures_sizes(tx):
+        return tx.run()
+    shape_env = tx.output.shape_env
+    try:
+        tx.run()
+    except RestartAnalysis:
+        raise
+    except Exception as error:
+        if not any(map(shape_env.is_unbacked_symint, shape_env.var_to_range)):
+            raise
+        log.debug("The graph will break where data decides a size", exc_info=True)
+        _restart_with_breaks(tx, type(error).__name__)
