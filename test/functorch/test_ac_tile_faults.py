@@ -1,5 +1,5 @@
 # Owner(s): ["module: functorch"]
-"""What the planner must survive: its own errors, and gradients that are not finite."""
+"""What tiles must survive: the planner's errors, infinite gradients, and being watched."""
 
 import warnings
 from unittest import mock
@@ -27,6 +27,7 @@ from torch.testing._internal.common_utils import (
     slowTest,
     subtest,
 )
+from torch.utils.flop_counter import FlopCounterMode
 
 
 STAGES = {
@@ -142,6 +143,23 @@ class TestTileFaults(BudgetTestCase):
         # With labels, a scaler must still see the overflow.
         actual = train(model, [ids, labels], 0.1, backend, backward)
         self.assertFalse(any(x.isfinite().all() for x in actual.gradients))
+
+    @parametrize("backend", ["aot_eager", subtest("inductor", decorators=[slowTest])])
+    def test_flop_counter_counts_what_backward_runs(self, backend):
+        counts = []
+
+        def backward(result):
+            with FlopCounterMode(display=False) as counter:
+                result.square().mean().backward()
+            counts.append(counter.get_total_flops())
+
+        # The counter has global module hooks, and is a dispatch mode.
+        layers = nn.Linear(16, 256), nn.GELU(), nn.Dropout(), nn.Linear(256, 16)
+        model, inputs = nn.Sequential(*layers), [torch.randn(1024, 16)]
+        actual = train(model, inputs, 0.0, backend, backward)
+        self.assertTrue(actual.tile_counts)
+        # Three products give the gradients, and the first layer runs again.
+        self.assertEqual(counts[0], 4 * (2 * 1024 * 16 * 256))
 
 
 if __name__ == "__main__":
