@@ -1,7 +1,7 @@
 # Owner(s): ["module: functorch"]
 """
-Wherever plain torch.compile trains an architecture, a tight MemoryLimit trains it too,
-holds at every step, and gives the same gradients.
+Wherever eager mode trains an architecture, a tight MemoryLimit trains it too, holds at
+every step, and gives the gradients of plain torch.compile.
 
 AC_ARCHITECTURES=llama,bert chooses among them.
 """
@@ -67,7 +67,7 @@ class Step(NamedTuple):
 
 
 def train(name, precision, backend, device, steps, limit=None):
-    """Steps on the same weights, batch and random numbers."""
+    """Steps on the same weights, batch and random numbers. Eager without a backend."""
     weights, autocast, _ = PRECISIONS[precision]
     model, batch = build(name)
     model.to(device, weights)
@@ -82,7 +82,9 @@ def train(name, precision, backend, device, steps, limit=None):
     }
     optimizer = torch.optim.SGD(model.parameters(), lr=0)
     scaler = torch.GradScaler(kind, 2**10, enabled=autocast is torch.float16)
-    loss_of = torch.compile(lambda: model(**batch).loss, backend=backend)
+    loss_of = torch.compile(
+        lambda: model(**batch).loss, backend=backend or "eager", disable=not backend
+    )
     done = []
     for _ in range(steps):
         torch.manual_seed(1)
@@ -134,8 +136,13 @@ class TestArchitectures(MemoryLimitTestCase):
         try:
             with budget_config(1.0, "dp"):
                 plain = train(*case, steps=2)[-1]
-        except RuntimeError as error:
-            self.skipTest(f"plain torch.compile raises: {error}")
+        except RuntimeError:
+            # The planner is part of plain torch.compile too, so that excuses nothing.
+            try:
+                train(name, precision, None, device, steps=1)
+            except RuntimeError as error:
+                self.skipTest(f"eager mode raises: {error}")
+            raise
 
         step_bytes = plain.peak_bytes - plain.start_bytes
         nbytes, steps = plain.start_bytes + int(TIGHT * step_bytes), None

@@ -43,12 +43,26 @@ class TestInductorModel(BudgetTestCase):
         plan, measured = plan_and_measure(model, inputs, backend="inductor")
         self.assertEqual(plan.predicted_peak_bytes, measured, rtol=0.1, atol=0)
 
-    def test_there_are_none_where_inductor_keeps_the_layout(self):
+    # A copy would add 8 MiB. Only a limit measures oneDNN's workspace: the rule's figure
+    # for it puts the prediction 5.6% too high.
+    @parametrize(
+        "limit,rtol",
+        [
+            subtest(("1GiB", 0.05), name="probed"),
+            subtest((None, 0.1), name="by_rule", decorators=[slowTest]),
+        ],
+    )
+    def test_there_are_none_where_inductor_keeps_the_layout(self, limit, rtol):
         model, inputs = nn.Conv2d(128, 8, 3), [torch.randn(4, 128, 64, 64)]
         with config.patch(layout_optimization=False):
-            plan, measured = plan_and_measure(model, inputs, backend="inductor")
-        # A copy would add 8 MiB. Without a limit, the workspace is only estimated.
-        self.assertEqual(plan.predicted_peak_bytes, measured, rtol=0.1, atol=0)
+            plan, measured = plan_and_measure(
+                model,
+                inputs,
+                solver="peak_aware" if limit else "dp",
+                backend="inductor",
+                activation_memory_peak_limit=limit,
+            )
+        self.assertEqual(plan.predicted_peak_bytes, measured, rtol=rtol, atol=0)
 
     @slowTest
     @parametrize(
