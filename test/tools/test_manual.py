@@ -36,6 +36,8 @@ def examples(page):
 
 OF_ESTIMATE, BY_LAYER = examples("docs/estimate.md")
 EXAMPLES = [*examples("docs/fitting.md"), BY_LAYER]
+# Two are measured, and then the plans are chosen and checked.
+STEPS = 4
 
 
 @instantiate_parametrized_tests
@@ -51,16 +53,18 @@ class TestManual(MemoryLimitTestCase):
         self.assertTrue(names["answer"].fits)
 
     @parametrize("number", range(len(EXAMPLES)))
-    def test_example_trains_a_compiled_graph_under_its_limit(self, number):
+    def test_example_plans_a_compiled_graph_under_its_limit(self, number):
         source, model = EXAMPLES[number], llama()
         folder = tempfile.TemporaryDirectory()
         self.addCleanup(folder.cleanup)
-        args = transformers.TrainingArguments(folder.name, max_steps=1, use_cpu=True)
+        args = transformers.TrainingArguments(
+            folder.name, max_steps=STEPS, use_cpu=True
+        )
         names = {
             **globals(),
             "args": args,
             "dataset": rows(8),
-            "loader": [pad(rows(8))] * (2 if "batches" in source else 1),
+            "loader": [pad(rows(8))] * STEPS * (2 if "batches" in source else 1),
             "model": model,
             "optimizer": torch.optim.AdamW(model.parameters()),
             "trainer": transformers.Trainer(model, args, train_dataset=rows(8)),
@@ -71,14 +75,20 @@ class TestManual(MemoryLimitTestCase):
             "trl": trl,
         }
         if "trl." in source:
-            config = trl.SFTConfig(folder.name, max_steps=1, use_cpu=True, bf16=False)
+            config = trl.SFTConfig(
+                folder.name, max_steps=STEPS, use_cpu=True, bf16=False
+            )
             names |= dict(config=config, texts=texts(text=8), tokenizer=tokenizer())
         elif "pl." in source:
-            names |= dict(task=Task(), loader=iter([torch.arange(8)]))
+            names |= dict(task=Task(), loader=iter([torch.arange(8)] * STEPS))
             self.addCleanup(os.chdir, os.getcwd())
             os.chdir(folder.name)  # Its logs go there.
         elif "accelerator" in source:
             names["accelerator"] = accelerate.Accelerator(cpu=True)
+        elif "no_grad" in source:
+            # It is one step, and plans as it compiles: these logits alone take 8 MiB.
+            source = source.replace("70GiB", "4MiB")
+            names["loader"] = [pad(rows(*[64] * 16))]
         if "Distributed" in source or "fsdp" in source:
             dist.init_process_group(
                 "gloo", store=dist.HashStore(), rank=0, world_size=1
@@ -88,8 +98,12 @@ class TestManual(MemoryLimitTestCase):
             with warnings.catch_warnings():
                 warnings.filterwarnings("error", "MemoryLimit: nothing")
                 exec(source, names)
-        graphs = "" if "no_grad" in source else r"(.*\n)+graph +calls"
-        self.assertRegex(str(names["limit"]), rf"after step [1-3]\n{graphs}")
+        limit = names["limit"]
+        if "no_grad" in source:
+            self.assertLessEqual(limit.peak_bytes, 4 * 2**20)
+        else:
+            self.assertTrue(limit.settled)
+            self.assertRegex(str(limit), r"\ngraph +calls")
 
 
 if __name__ == "__main__":
