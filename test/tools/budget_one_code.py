@@ -44,19 +44,28 @@ def generated(model, x):
     return [re.sub(r"(?m)^\s*#.*\n", "", text) for text in code]
 
 
+def partitioned_code():
+    """Takes a few seconds, since it compiles no kernel."""
+    return {
+        "dropout": partitioned(*transformer(0.1)),
+        "convolutions": partitioned(*convolutions()),
+    }
+
+
+def all_code():
+    code = partitioned_code()
+    code["inductor"] = generated(
+        nn.Sequential(nn.Linear(8, 8), nn.GELU(), nn.Linear(8, 8)), torch.randn(4, 8)
+    )
+    with config.patch(aggressive_recomputation=True):
+        code["aggressive"] = partitioned(*transformer(0.0))
+    return code
+
+
 def main():
     config.enable_autograd_cache = torch._inductor.config.fx_graph_cache = False
     with config.patch(json.loads(sys.argv[1])):
-        code = {
-            "dropout": partitioned(*transformer(0.1)),
-            "convolutions": partitioned(*convolutions()),
-            "inductor": generated(
-                nn.Sequential(nn.Linear(8, 8), nn.GELU(), nn.Linear(8, 8)),
-                torch.randn(4, 8),
-            ),
-        }
-        with config.patch(aggressive_recomputation=True):
-            code["aggressive"] = partitioned(*transformer(0.0))
+        code = partitioned_code() if "--quick" in sys.argv else all_code()
     print(json.dumps(code))
 
 
