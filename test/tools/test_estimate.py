@@ -236,14 +236,20 @@ class TestEstimate(MemoryLimitTestCase):
         self.assertIn("lowered", str(answer))
 
     @slowTest
-    def test_each_change_that_is_named_fits(self):
-        save_llama("llama", layers=24)
-        asked = {"model": "llama", "card": "8GiB", "batch_size": 48}
+    @parametrize(
+        "width,batch_size,expected",
+        [
+            # Where activations fill the card, LoRA is not enough. Where state does, no
+            # smaller batch is.
+            subtest((1024, 48, ["batch_size", "host", "cards"]), name="activations"),
+            subtest((2048, 1, ["lora", "cards"]), name="state"),
+        ],
+    )
+    def test_each_change_that_is_named_fits(self, width, batch_size, expected):
+        save_llama("llama", width, layers=24)
+        asked = {"model": "llama", "card": "8GiB", "batch_size": batch_size}
         changes = estimate(**asked).changes
-        names = [next(iter(change.options)) for change in changes]
-        # Activations fill the card, so LoRA alone is not enough.
-        self.assertEqual(names[:2], ["batch_size", "host"])
-        self.assertNotIn({"lora": 16}, [change.options for change in changes])
+        self.assertEqual([next(iter(change.options)) for change in changes], expected)
         for change in changes:
             self.assertTrue(estimate(**asked | change.options).fits)
 
