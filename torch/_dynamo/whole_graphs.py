@@ -26,7 +26,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 
 if TYPE_CHECKING:
-    from collections.abc import Iterable
+    from collections.abc import Callable, Iterable
 
     import sympy
 
@@ -159,16 +159,16 @@ def capture_costly_sizes(tx: Any, node: fx.Node) -> None:
     )
 
 
-def run_or_restart(tx: Any) -> None:
+def run_or_restart(tx: Any, run: Callable[[], None]) -> None:
     """
-    Trace and compile a frame. If that fails with a captured size in the graph, start
-    again and break where Dynamo would. An error that has another cause then comes back.
+    ``run`` traces and compiles a frame. If it fails with a captured size, start again and
+    break where Dynamo would. An error that has another cause then comes back.
     """
     if not compile_scope.captures_sizes(tx):
-        return tx.run()
+        return run()
     shape_env = tx.output.shape_env
     try:
-        tx.run()
+        run()
     except RestartAnalysis:
         raise
     except Exception as error:
