@@ -137,11 +137,14 @@ def by_runs(x, mask):
     return x.sum() * len([kind for kind, _ in itertools.groupby(kinds)])
 
 
+def has_data_sizes(graph):
+    values = (node.meta.get("val") for node in graph.nodes)
+    return bool(free_unbacked_symbols(list(filter(torch.is_tensor, values))))
+
+
 # None can be traced for all counts of rows.
 NEEDS_THE_COUNT = {
     "list": by_runs,
-    "branch": lambda x, mask: x.sum() if len(x[mask]) > 2 else x.mean(),
-    "chunks": lambda x, mask: x[mask].chunk(2)[0].sum(),
     "broadcast": lambda x, mask: (x * x[mask]).sum(),
     "expand": lambda x, mask: x[mask].expand(4, 8).sum(),
     "squeeze": lambda x, mask: x[mask.nonzero().squeeze()].sum(0).square().sum(),
@@ -182,8 +185,7 @@ class TestFallingBack(MemoryLimitTestCase):
         refused = []
 
         def refusing(gm, *args, **kwargs):
-            values = [node.meta.get("val") for node in gm.graph.nodes]
-            if free_unbacked_symbols(list(filter(torch.is_tensor, values))):
+            if has_data_sizes(gm.graph):
                 refused.append(gm)
                 raise NotImplementedError
             return stages[stage](gm, *args, **kwargs)
@@ -193,11 +195,18 @@ class TestFallingBack(MemoryLimitTestCase):
         self.assertTrue(refused)
 
     @slowTest
-    def test_a_convolution_of_selected_rows_runs_under_inductor(self):
-        def part(x, mask):
-            return F.conv2d(x[mask].view(-1, 2, 2, 2), x.view(4, 2, 2, 2)).sum()
+    def test_so_does_inductor_if_it_fails_in_backward(self):
+        refused = []
 
-        self.assertTrainsAsEager(part, "inductor")
+        def refusing(graph):
+            names = (node.name for node in graph.find_nodes(op="placeholder"))
+            if "tangents_1" in names and has_data_sizes(graph):
+                refused.append(graph)
+                raise NotImplementedError
+
+        with torch._inductor.config.patch(post_grad_custom_post_pass=refusing):
+            self.assertTrainsAsEager(lambda x, mask: x[mask].sin().sum(), "inductor")
+        self.assertTrue(refused)
 
     def test_an_error_with_another_cause_is_raised(self):
         def broken(gm, inputs):

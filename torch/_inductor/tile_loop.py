@@ -64,10 +64,11 @@ class TileLoop(ir.InvokeSubgraph):
         settings = ", ".join(map(repr, self.settings))
         args = f"{body.graph.name}, {length}, {settings}, [{', '.join(operands)}]"
         if self.may_be_empty:
+            outputs: Any = self.outputs
             results = (
                 f"({wrapper.codegen_shape_tuple(x.get_size())}, {x.get_dtype()}, "
                 f"torch.{x.get_device()!r})"
-                for x in self.outputs or ()
+                for x in outputs
             )
             args += f", [{', '.join(results)}]"
         wrapper.writeline(f"{self.get_name()} = run_tiles({args})")

@@ -113,7 +113,8 @@ class TiledGraph:
         # Applying a plan puts the body in the first place.
         args: Any = (None, size_node(self.graph, loop.length, symbols), loop.size)
         args += (loop.takes_mask, loop.reads, loop.writes, operands)
-        exports, kwargs = [twin[value] for value in region.exports], {}
+        exports = [twin[value] for value in region.exports]
+        kwargs: dict[str, Any] = {}
         if free_unbacked_symbols(region.extent):
             kwargs["results"] = [
                 (
