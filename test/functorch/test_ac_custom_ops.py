@@ -51,6 +51,28 @@ def dequantize(packed: Tensor, scale: Tensor) -> Tensor:
     return (packed * scale).contiguous()
 
 
+OWN = random.Random(0)
+STATEFUL = {
+    "always": lambda x: x + OWN.random(),
+    "now_and_then": lambda x: x + (OWN.random() < 0.2),
+    "small": lambda x: x * (1 + OWN.random() / 100),
+    "rounding": lambda x: x * (1 + OWN.random() * 1e-7),
+    "unwritten": lambda x: x.clone(),
+}
+
+
+@torch.library.custom_op("test_ac::stateful", mutates_args=())
+def stateful(x: Tensor, *, kind: str) -> tuple[Tensor, Tensor]:
+    scratch = torch.empty(2, dtype=torch.int64)
+    if kind != "unwritten":
+        scratch.zero_()
+    elif not torch.are_deterministic_algorithms_enabled():
+        scratch.fill_(OWN.getrandbits(32))  # What the allocator's block last held.
+    return STATEFUL[kind](x), scratch
+
+
+stateful.register_fake(lambda x, kind: (x.clone(), torch.empty(2, dtype=torch.int64)))
+stateful.register_autograd(lambda ctx, gradient, _: gradient)
 add_noise.register_fake(lambda x, source="torch": torch.empty_like(x))
 add_noise.register_autograd(lambda ctx, gradient: gradient)
 draw_two.register_fake(lambda like, n: (torch.empty_like(like), torch.empty(n)))
@@ -148,9 +170,21 @@ class TestCustomOps(BudgetTestCase):
         inputs = [torch.randn(2048, 16)]
         self.check_against_eager(Branches(), inputs, 0.0, "peak_aware")
 
+    @parametrize("kind", STATEFUL)
+    def test_a_replay_raises_if_the_op_has_state_of_its_own(self, kind):
+        model = Stack(lambda x: stateful(x, kind=kind)[0], depth=12)
+        inputs, message = [torch.randn(512, 16)], "stateful.*nondeterministic_seeded"
+        OWN.seed(1)
+        if kind in ("rounding", "unwritten"):
+            self.check_against_eager(model, inputs, 0.0)
+        else:
+            self.assertRaisesRegex(RuntimeError, message, run_step, model, inputs, 0.0)
+
     def test_states_go_with_the_graph(self):
         run_step(Stack(USES["torch"]), [torch.randn(8, 16)], 0.0)
-        self.assertEqual(generator_replay._states.keys(), set(generator_replay._hooked))
+        self.assertEqual(
+            generator_replay._records.keys(), set(generator_replay._hooked)
+        )
 
     def test_ticket_may_be_copied_by_a_hook(self):
         model, inputs = Stack(USES["torch"]), [torch.randn(8, 16)]
