@@ -25,6 +25,9 @@ from torch._dynamo.output_graph import GraphCompileReason
 from torch._dynamo.utils import to_fake_tensor
 from torch._functorch._activation_checkpointing.analysis.ops import tensor_bytes
 from torch._functorch._activation_checkpointing.memory.timeline import live_bytes
+from torch._functorch._activation_checkpointing.safety.recompute_rules import (
+    COLLECTIVE_NAMESPACES,
+)
 from torch._guards import TracingContext
 from torch._inductor import config as inductor_config
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
@@ -70,6 +73,22 @@ def _crossing_bytes(node: fx.Node) -> float:
     return tensor_bytes(value) if isinstance(value, torch.Tensor) else 0
 
 
+def _communicates(op: fx.Node) -> bool:
+    owner = op.graph.owning_module
+    named = (x for x in op.all_input_nodes if x.op == "get_attr")
+    bodies = (operator.attrgetter(str(x.target))(owner) for x in named)
+    return (
+        str(op.target).partition(".")[0] in COLLECTIVE_NAMESPACES
+        or hasattr(_value(op), "device_mesh")
+        or any(
+            _communicates(inner)
+            for body in bodies
+            if isinstance(body, fx.GraphModule)
+            for inner in body.graph.nodes
+        )
+    )
+
+
 def _unbreakable(ops: list[fx.Node]) -> Iterator[tuple[int, int]]:
     """Pairs of ops that must be in one stage, though no value shows it."""
     writes: dict[StorageWeakRef, list[int]] = {}
@@ -93,6 +112,12 @@ def _unbreakable(ops: list[fx.Node]) -> Iterator[tuple[int, int]]:
             switches.append(index)  # It can only be there to change global state.
     if grad_off_since is not None:
         yield grad_off_since, len(ops) - 1
+    # Ranks cut by their own sizes. DDP reduces a stage's gradients as it ends, which must
+    # be on the same side of each of the graph's collectives on all ranks.
+    for index in itertools.islice(
+        (i for i, x in enumerate(ops) if _communicates(x)), 1
+    ):
+        yield index, len(ops) - 1
     for indices in filter(None, (switches, *writes.values())):
         yield indices[0], indices[-1]
 

@@ -11,6 +11,7 @@ from .analysis.values import LOOP, STANDS_FOR
 from .compat import assuming_sizes
 from .plan import Plan
 from .report import report
+from .safety.collectives import order_collectives
 from .safety.custom_ops import replay_custom_ops
 from .safety.decisions import unpin_decisions
 from .safety.outputs import snapshot_saved_outputs
@@ -125,7 +126,7 @@ def finish_graphs(forward: fx.GraphModule, backward: fx.GraphModule) -> None:
     """What a plan leaves to be done once the joint graph is cut."""
     if fold_replays(forward.graph):
         forward.recompile()
-    if make_in_place(backward.graph):
+    if order_collectives(backward.graph) | make_in_place(backward.graph):
         backward.recompile()
     # A backend edits the bodies that it compiles, so each graph needs its own.
     for node in forward.graph.find_nodes(op="call_function", target=tile_loop):

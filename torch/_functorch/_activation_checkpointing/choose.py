@@ -28,7 +28,8 @@ from .plan import PlanSpec
 from .prepare import make_problem, Partitioner, rewritten
 from .problem import active_decider
 from .profiler import profile_node
-from .safety.recompute_rules import find_unrecomputable
+from .safety.collectives import pin_collectives
+from .safety.recompute_rules import find_unrecomputable, is_collective
 from .search.peak import default_fits, LimitOutOfReach, plan_for_peak
 from .search.saved_bytes import KnapsackSearch, plan_for_saved_bytes
 from .search.size_bounds import bound_sizes, sizes_to_plan_for
@@ -96,7 +97,9 @@ def choose_saved_values(
     problem = make_problem(joint_graph, node_info, partitioner)
     if plans_peak or budget < 1:
         problem.backend.keep_layout(joint_graph)
-    if decider:  # It has the ranks agree in its own way.
+    if decider:  # Each rank decides alone, and at a time of its own.
+        if any(map(is_collective, joint_graph.nodes)):
+            pin_collectives(node_info, problem.order_on_demand(problem.default_saved))
         return FinalValues(apply_plan(*decider(problem), target))
 
     def agree(graph: fx.Graph, saved: list[fx.Node]) -> list[fx.Node]:

@@ -50,7 +50,7 @@ if TYPE_CHECKING:
     from ..analysis.values import NodeInfo
 
 
-_COLLECTIVE_NAMESPACES = (
+COLLECTIVE_NAMESPACES = (
     "_c10d_functional",
     "_c10d_functional_autograd",
     "_dtensor",
@@ -83,7 +83,7 @@ def draws_random_numbers(node: fx.Node) -> bool:
 
 
 def is_collective(node: fx.Node) -> bool:
-    return any(op.namespace in _COLLECTIVE_NAMESPACES for op in operators_of(node))
+    return any(op.namespace in COLLECTIVE_NAMESPACES for op in operators_of(node))
 
 
 def _why_impure(node: fx.Node) -> str | None:
