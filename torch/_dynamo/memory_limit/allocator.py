@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from typing import NamedTuple, Protocol, TypeVar
 
 import torch
+from . import machine
 
 
 _T = TypeVar("_T")
@@ -67,7 +68,7 @@ def fullest_device() -> torch.device:
 
 def total_bytes(device: torch.device) -> int:
     if device.type == "cpu":
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        return machine.total_bytes()
     return torch.get_device_module(device).get_device_properties(device).total_memory
 
 

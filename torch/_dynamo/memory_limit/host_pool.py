@@ -36,6 +36,8 @@ class HostPool:
         nbytes = min(max(limit_bytes // _SLABS, least), most)
         self._slab_bytes = 1 << (nbytes.bit_length() - 1)
         self.capacity_bytes = limit_bytes // self._slab_bytes * self._slab_bytes
+        # Why that had to be lowered, if it had.
+        self.failure: str | None = None
         self._is_pinned = is_pinned
         self._slabs: list[torch.UntypedStorage] = []
         self._free: Extents = [(0, self.capacity_bytes)]
@@ -61,9 +63,18 @@ class HostPool:
             if nbytes:
                 return None
             while taken and self.held_bytes < taken[-1][1]:
-                self._slabs.append(self._new_slab())
+                try:
+                    self._slabs.append(self._new_slab())
+                except (RuntimeError, OSError) as error:
+                    self._keep_to_slabs(str(error).partition("\n")[0])
+                    return None
             self._free = free
             return taken
+
+    def _keep_to_slabs(self, failure: str) -> None:
+        self.failure, self.capacity_bytes = failure, self.held_bytes
+        parts = ((start, min(stop, self.held_bytes)) for start, stop in self._free)
+        self._free = [(start, stop) for start, stop in parts if start < stop]
 
     def give_back(self, extents: Extents) -> None:
         self._returned.extend(extents)
