@@ -237,6 +237,40 @@ Model.forward [0/0]      1       1         1.9 MiB          0%              0"""
 
         self.assertEqual(losses(MemoryLimit("1GiB")), losses(None))
 
+    def test_a_limit_that_each_step_makes_anew_says_what_to_write(self):
+        model = compiled(depth=1)
+        advice = r"Write `limit = MemoryLimit\('1GiB'\)` before the loop"
+        with self.assertWarnsRegex(UserWarning, advice) as caught:
+            for _ in range(3):
+                with MemoryLimit("1GiB"):
+                    model(tokens(8)).backward()
+        self.assertEqual(caught.filename, __file__)
+
+    def test_a_block_around_the_loop_says_what_to_write_before_it_ends(self):
+        model = compiled(depth=1)
+        optimizer = torch.optim.SGD(model.parameters())
+        with (
+            MemoryLimit("1GiB"),
+            self.assertWarnsRegex(UserWarning, "put it inside") as caught,
+        ):
+            for _ in range(8):
+                model(tokens(8)).backward()
+                optimizer.step()
+        self.assertEqual(caught.filename, __file__)
+
+    def test_limits_in_turn_and_a_few_updates_in_a_step_are_no_mistake(self):
+        model = compiled(depth=1)
+        optimizer = torch.optim.SGD(model.parameters())
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "MemoryLimit")
+            for _ in range(3):
+                limit = MemoryLimit("1GiB")
+                for _ in range(2):
+                    with limit:
+                        for _ in range(5):
+                            model(tokens(8)).backward()
+                            optimizer.step()
+
     def test_limits_do_not_nest(self):
         with MemoryLimit("1GiB"), self.assertRaisesRegex(RuntimeError, "already"):
             MemoryLimit("1GiB").__enter__()

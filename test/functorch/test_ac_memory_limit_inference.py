@@ -52,6 +52,33 @@ class TestInference(MemoryLimitTestCase):
         self.assertLessEqual(counter.frame_count, 3)
         self.assertGreater(evaluate(torch.no_grad()(model), 2**14)[1], 16 * MiB)
 
+    def test_attention_that_was_compiled_on_a_short_batch_is_planned_again(self):
+        qkv, limit = torch.nn.Linear(16, 48), MemoryLimit(8 * MiB)
+
+        @torch.compile(backend="aot_eager", dynamic=True)
+        def loss(x):
+            q, k, v = qkv(x).chunk(3, -1)
+            return ((q @ k.mT).softmax(-1) @ v).square().mean()
+
+        for length in (12, 100, 400, 1024):
+            x = torch.randn(2, length, 16)
+            with torch.no_grad(), limit:
+                loss(x)
+                self.assertLess(peak_bytes(lambda: loss(x)), 2 * MiB)
+
+    def test_an_evaluation_that_cannot_fit_is_refused_the_first_time(self):
+        model, limit = Model(depth=1), MemoryLimit(4 * MiB)
+        train(torch.compile(model, backend="aot_eager"), [64] * 3, limit)
+        logits_of = torch.compile(
+            lambda ids: model.head(model.table(ids)), backend="aot_eager", dynamic=True
+        )
+        with torch.no_grad():
+            for length in (1024, 4096):
+                with limit:
+                    logits_of(tokens(length))
+            with self.assertRaisesRegex(torch.OutOfMemoryError, "cannot be met"), limit:
+                logits_of(tokens(8000))
+
     def test_evaluation_leaves_the_plans_settled(self):
         model, limit = (
             torch.compile(Model(depth=1), backend="aot_eager"),

@@ -1,18 +1,25 @@
 # Owner(s): ["module: functorch"]
 from ac_common import BudgetTestCase, Stack
 from ac_common_peak import trace_problem
-from activation_benchmark.measure import saved_bytes
+from activation_benchmark.measure import peak_bytes
 
 import torch
 import torch.nn.functional as F
-from torch._dynamo.memory_limit.rerun import (
-    rerun_inputs,
-    RerunInputs,
-    run_dropping_saved,
-)
+from torch._dynamo.memory_limit.rerun import Rerun, rerun_inputs, RerunInputs
 from torch._dynamo.memory_limit.split import choose_cuts, compile_in_stages
+from torch._functorch._aot_autograd.node_hooks import collecting_nodes
 from torch.testing._internal.common_utils import run_tests
 from torch.utils.checkpoint import checkpoint
+
+
+def dropping(function, args, inputs):
+    run = torch.compile(function, backend="aot_eager")
+    rerun = Rerun(lambda _: run, args, inputs, "ab", {})
+    with collecting_nodes() as nodes:
+        output = run(*args)
+    rerun.attach(nodes[0])
+    rerun.drop_saved()
+    return output
 
 
 class TestRerun(BudgetTestCase):
@@ -20,23 +27,22 @@ class TestRerun(BudgetTestCase):
         def forward(x, count):
             return F.dropout(x * count.add_(1).clone()).exp().sum()
 
-        def dropping(*args):
-            return run_dropping_saved(
-                forward, args, RerunInputs((1,), (0,)), lambda: None, {}
-            )
-
         def results(run):
+            x, count, losses = torch.ones(2**16, requires_grad=True), torch.ones(()), []
+            run(x, count)
             torch.manual_seed(0)
-            x, count = torch.ones(64, requires_grad=True), torch.ones(())
-            loss, nbytes = saved_bytes(lambda: run(x, count), [x])
-            return (*torch.autograd.grad(loss, x), count, torch.rand(1)), nbytes
+            nbytes = peak_bytes(lambda: losses.extend(run(x, count) for _ in range(16)))
+            return (*torch.autograd.grad(losses, x), count, torch.rand(1)), nbytes
 
-        (actual, nbytes), (expected, _) = results(dropping), results(forward)
-        self.assertEqual((actual, nbytes), (expected, 0))
+        inputs = RerunInputs((1,), (0,))
+        actual, nbytes = results(lambda *args: dropping(forward, args, inputs))
+        expected, kept_bytes = results(forward)
+        self.assertEqual(actual, expected)
+        self.assertLess(nbytes, kept_bytes / 6)
 
     def test_an_input_that_was_changed_raises(self):
         x = torch.ones(4, requires_grad=True).clone()
-        y = run_dropping_saved(torch.exp, [x], RerunInputs((), (0,)), lambda: None, {})
+        y = dropping(lambda x: x.exp(), [x], RerunInputs((), (0,)))
         x.zero_()
         self.assertRaisesRegex(RuntimeError, "inplace operation", y.sum().backward)
 

@@ -49,6 +49,7 @@ class TestWatching(MemoryLimitTestCase):
                 model(tokens(8)).backward()
             self.assertEqual(limit.settled, number >= 3)
         self.assertEqual(tracked, [1, 2, 3, 103, 203])
+        self.assertIn("settled after step 3\n", str(limit))
 
     @mock.patch.dict(controller._CHECK_EVERY, {False: 3})
     def test_plans_follow_a_tensor_that_comes_and_goes(self):
@@ -131,6 +132,40 @@ class TestWatching(MemoryLimitTestCase):
             self.assertTrue(limit.settled)
             with self.assertRaisesRegex(torch.OutOfMemoryError, "cannot be met"):
                 peaks(limit, lambda: step(1000), 4)
+
+    def test_the_workspace_of_eager_code_is_planned_for(self):
+        model, limit = Model(depth=3), MemoryLimit(6 * MiB)
+        model.compile(backend="aot_eager")
+
+        def step():
+            loss = model(tokens(1024))
+            torch.zeros(1024, 512).logsumexp(-1)  # It takes as much again.
+            loss.backward()
+            model.zero_grad()
+
+        found = peaks(limit, step, 5)
+        self.assertLessEqual(max(found), 6 * MiB)
+        self.assertEqual(limit.peak_bytes, found[-1], atol=0, rtol=0.02)
+
+    def test_sizes_that_first_come_together_are_refused_at_once(self):
+        model, limit = Model(depth=1), MemoryLimit(2 * MiB)
+        run = torch.compile(
+            lambda ids: model.head(model.table(ids)), backend="aot_eager", dynamic=True
+        )
+
+        def step(*shape):
+            peaks(
+                limit,
+                lambda: run(tokens(shape[0] * shape[1]).view(shape)).sum().backward(),
+                1,
+            )
+
+        with self.assertWarnsRegex(UserWarning, "even on the leanest plans"):
+            for _ in range(3):
+                step(100, 4)
+                step(4, 90)
+        self.assertTrue(limit.settled)
+        self.assertRaisesRegex(torch.OutOfMemoryError, "cannot be met", step, 100, 90)
 
     def test_the_state_of_an_optimizer_that_starts_late_is_planned_for(self):
         model, limit = Model(depth=3), MemoryLimit(4 * MiB)

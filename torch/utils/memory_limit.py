@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import re
 import warnings
 from typing import Any
@@ -11,16 +10,19 @@ from typing_extensions import Self
 
 import torch
 from torch._dynamo import compile_scope
-from torch._dynamo.memory_limit import allocator, report
+from torch._dynamo.memory_limit import allocator, machine, report
 from torch._dynamo.memory_limit.controller import Controller
+from torch._dynamo.memory_limit.misuse import FirstSteps
+from torch._dynamo.memory_limit.peers import Peers
 from torch._functorch._activation_checkpointing.peak_limit import parse_bytes
-from torch._functorch._activation_checkpointing.summary import format_bytes
 
 
 __all__ = ["MemoryLimit"]
 
 # No step fits in so few bytes, so a number up to this lacks its unit.
 _MOST_WITHOUT_UNIT = 1024
+
+_first_steps = FirstSteps()
 
 
 def read_limit(
@@ -47,19 +49,6 @@ def read_limit(
         ) from None
 
 
-def _read_host(host: int | float | str) -> int:
-    nbytes, share = read_limit(host, "MemoryLimit's host", "the machine's memory")
-    total_bytes = allocator.total_bytes(torch.device("cpu"))
-    ranks = int(os.getenv("LOCAL_WORLD_SIZE", "1"))
-    if ranks * nbytes > total_bytes:
-        each = f" for each of {ranks} ranks" if ranks > 1 else ""
-        raise ValueError(
-            f"MemoryLimit's host: {format_bytes(nbytes)}{each} is more than this machine "
-            f"has, which is {format_bytes(total_bytes)}."
-        )
-    return nbytes or int(share * total_bytes / ranks)
-
-
 class MemoryLimit:
     r"""Keep each training step within ``limit``, and recompute as little as that allows.
 
@@ -69,7 +58,8 @@ class MemoryLimit:
     gets the fastest plan that fits, and another if the step changes. Outside the block
     the limit has no effect. Printing the object shows what the peak consists of.
 
-    In a distributed job, every rank must enter the block equally often.
+    Make it once, before the loop, and enter it once for each step. In a distributed job
+    it is each rank's own, and it adds no collective.
 
     Args:
         limit (int or str): bytes, a size such as ``"70GiB"``, or a share of the
@@ -80,8 +70,8 @@ class MemoryLimit:
         strict (bool, optional): if ``False``, a limit that cannot be met gives a
             warning in place of :class:`torch.OutOfMemoryError`. Default: ``True``.
         host (int or str, optional): the pinned host memory in which this process may keep
-            saved tensors until backward: bytes, a size, or a share of the machine's
-            memory, which its ranks divide. Default: nothing is offloaded.
+            saved tensors until backward: bytes, a size, or a share of what the machine,
+            container or job has, which its ranks divide. Default: nothing is offloaded.
 
     Example::
 
@@ -105,7 +95,12 @@ class MemoryLimit:
         host: int | float | str | None = None,
     ) -> None:
         self._limit, self._strict, self._host = limit, strict, host
-        self._host_bytes = 0 if host is None else _read_host(host)
+        self._host_size = 0, 0.0
+        if host is not None:
+            whole = "the machine's memory"
+            self._host_size = read_limit(host, "MemoryLimit's host", whole)
+            # The ranks may not have been started yet, so the first step asks again.
+            machine.host_bytes(*self._host_size, None)
         self._nbytes, self._share = read_limit(limit)
         # An empty tensor gives "cuda" its index.
         self._device = None if device is None else torch.empty(0, device=device).device
@@ -138,8 +133,12 @@ class MemoryLimit:
             raise RuntimeError("MemoryLimit: a step under a limit is already running")
         # A batch size finder tries again, and the refused sizes must not be planned for.
         if self._controller is None or self._controller.has_refused:
+            peers = Peers.of_job()
+            host_bytes = (
+                machine.host_bytes(*self._host_size, peers) if self._host else 0
+            )
             self._controller = Controller(
-                self._device, self._bytes_on, self._strict, self._host_bytes
+                self._device, self._bytes_on, self._strict, host_bytes, peers
             )
         self._step = self._controller.step()
         self._step.__enter__()
@@ -149,6 +148,10 @@ class MemoryLimit:
     def __exit__(self, *exception: Any) -> None:
         try:
             self._step.__exit__(*exception)
+            if own := self._controller:
+                ids = own.dispatcher.compile_ids
+                if message := _first_steps.after_step(repr(self), own.steps, ids):
+                    own.unsaid.append(message)
         finally:
             while self._controller and self._controller.unsaid:
                 # Between this and the user's line is the wrapper of disable().

@@ -7,6 +7,7 @@ beside it. If the guess is good, its code is generated once.
 
 from __future__ import annotations
 
+import contextlib
 import re
 import uuid
 from typing import Any, NamedTuple, TYPE_CHECKING
@@ -30,13 +31,17 @@ from torch._functorch._activation_checkpointing.problem import decided_by
 from torch._functorch._activation_checkpointing.search.frontier import callers_bytes
 from torch._guards import TracingContext
 from torch._inductor import config as inductor_config, generated_memory
+from torch._inductor.random_draws import compiling_part
+from torch.utils._python_dispatch import _disable_current_modes
 from .allocate import expected_fragmentation_bytes, Padding
 from .frontiers import Key
 from .graphs import Graph, Stage, Version
+from .growth import Growth
 from .layers import layer_cuts
 from .rerun import rerun_inputs
 from .split import choose_cuts, compile_in_stages, ops_of
 from .trace import StageId
+from .writes import reread_inputs
 
 
 if TYPE_CHECKING:
@@ -65,6 +70,9 @@ _SPARE = 0.005
 _TOLERANCE = {False: 1.02, True: 1.06}
 # The share of the headroom that a row of stages is guessed to save.
 _SAVED_SHARE = 0.85
+# A call that cannot drop what it saves may take the default plan before a step has been
+# measured, while the step has used no more than this share of what it found free.
+SURE_SHARE = 0.25
 
 
 def parameter_bytes(inputs: Iterable[Any], trained: bool = False) -> int:
@@ -162,15 +170,16 @@ class Outlook(NamedTuple):
 
     device: torch.device
     limit_bytes: int
-    lasting_bytes: int
     # What a guess may count on; None if only the leanest plans will do.
     headroom_bytes: int | None
     # What of the memory that is left to the allocator it has taken off already. None if
     # the device has no such allocator.
     fragmentation_bytes: int | None
-    # Whether an optimizer has had its chance to make its state.
-    has_trained: bool
+    # Whether an optimizer has yet to make its state.
+    expects_state: bool
     host_bytes: int
+    # Whether hooks take what the graph saves.
+    is_hooked: bool
 
 
 class Compilation:
@@ -194,24 +203,34 @@ class Compilation:
         compiler: Compiler,
         gm: fx.GraphModule,
         inputs: list[Any],
-        wrap: Callable[[int, Callable[..., Any]], Callable[..., Any]],
+        wrap: Callable[[int, fx.GraphModule, Callable[..., Any]], Callable[..., Any]],
     ) -> Callable[..., Any]:
-        """``wrap`` gets each stage's number and code."""
+        """``wrap`` gets each stage's number, graph and code."""
         self._gm, self._inputs = gm, inputs
         graph, numbers = self._graph, iter(range(len(self._graph.cuts) + 1))
 
         def compile_stage(module: fx.GraphModule, examples: list[Any]) -> Any:
             number = next(numbers)
-            return wrap(number, self._compile(number, compiler, module, examples))
+            return wrap(
+                number, module, self._compile(number, compiler, module, examples)
+            )
 
-        with (
-            config.patch(_SETTINGS),
-            torch._dynamo.utils._disable_saved_tensors_hooks_during_tracing(),
-            assuming_sizes(graph.at(self.version.sizes)),
-        ):
-            if graph.cuts:
+        if graph.cuts:
+            with assuming_sizes(graph.at(self.version.sizes)):
                 return compile_in_stages(gm, graph.cuts, compile_stage, inputs)
-            return compile_stage(gm, inputs)
+        return compile_stage(gm, inputs)
+
+    def run_alone(
+        self, number: int, compiler: Compiler, gm: fx.GraphModule, args: list[Any]
+    ) -> Callable[..., Any]:
+        """One stage for just these arguments, with no help from Dynamo."""
+        self._gm, self._inputs = gm, args
+        with (
+            _disable_current_modes(),
+            config.patch(enable_autograd_cache=False),
+            inductor_config.patch(keep_output_stride=True),
+        ):
+            return self._compile(number, compiler, gm, args)
 
     def _compile(
         self, number: int, compiler: Compiler, gm: fx.GraphModule, examples: list[Any]
@@ -229,7 +248,10 @@ class Compilation:
             )
             backends.append(problem.backend)
             try:
-                return problem, self._plan(number, problem)
+                plan = self._plan(number, problem)
+                rereads = graph.stages[number].rereads
+                rereads[version.token] = reread_inputs(problem, plan)
+                return problem, plan
             finally:
                 self._frontiers.release()
 
@@ -249,8 +271,13 @@ class Compilation:
         observer = generated_memory.Observer(
             outlook.device, version.sizes, workspace_bytes, learn, note_cudagraphs
         )
+        seed_counts = graph.seed_counts.setdefault(number, {})
         with (
+            config.patch(_SETTINGS),
             config.patch(activation_memory_plan_token=f"{version.token}/{number}"),
+            torch._dynamo.utils._disable_saved_tensors_hooks_during_tracing(),
+            assuming_sizes(graph.at(version.sizes)),
+            compiling_part(seed_counts) if graph.cuts else contextlib.nullcontext(),
             decided_by(decide),
             generated_memory.observed_by(observer),
         ):
@@ -267,7 +294,7 @@ class Compilation:
         if number not in graph.stages:
             graph.stages[number] = self._new_stage(number, problem)
         stage = graph.stages[number]
-        plan = self._guess(stage, key) if self._may_guess and stage.rerun else None
+        plan = self._guess(stage, key) if self._may_guess else None
         plans[number] = plan or frontiers.lean(key, graph)
         return plans[number]
 
@@ -282,31 +309,31 @@ class Compilation:
             outputs + callers_bytes(buffers).backward_bytes,
             rerun_inputs(problem),
             Padding(_TOLERANCE[problem.backend.generates_kernels]),
+            Growth.of(problem.joint_graph, self._graph.symbols),
         )
 
     def _guess(self, stage: Stage, key: Key) -> PlanSpec | None:
         """A plan that fits if forward is run again, and may well prove to be the best."""
         graph, outlook, gm = self._graph, self._outlook, self._gm
-        gradient_bytes = graph.gradient_bytes
-        # Adam's state is still to come, unless there is enough else to be that.
-        other_bytes = outlook.lasting_bytes - graph.layers * parameter_bytes(
-            self._inputs
-        )
-        expects_state = not outlook.has_trained and other_bytes < 2 * gradient_bytes
+        gradient_bytes, expects_state = graph.gradient_bytes, outlook.expects_state
         headroom: Any = outlook.headroom_bytes
         headroom -= graph.callers_bytes(outlook.host_bytes, graph.layers)
         default = self._frontiers.get(key).default
         _, saved_bytes, _ = padded = stage.padding.added_to(default.phase_bytes)
+        others_bytes = (graph.layers * (len(graph.cuts) + 1) - 1) * saved_bytes
 
         # With a host, stages are layers, and get one plan as layers do.
         has_layers = outlook.host_bytes and graph.cuts
-        if graph.symbols or has_layers or not _is_whole_step(gm, self._inputs):
+        may_drop = stage.rerun and not outlook.is_hooked
+        is_part = has_layers or not _is_whole_step(gm, self._inputs)
+        if graph.symbols or is_part or not may_drop:
+            # Adam's state is twice the gradients.
             headroom -= gradient_bytes * (3 if expects_state else 1)
-            # What comes later may hold on to a tensor. It needs as much for its gradient.
-            needed_bytes = padded.peak_bytes * (1 if _returns_loss(gm) else 2)
-            if graph.symbols:  # The lean plan will be needed if they grow.
-                needed_bytes += graph.layers * (len(graph.cuts) + 1) * saved_bytes
-            return default if needed_bytes <= headroom else None
+            # If sizes grow, or nothing can be dropped, all calls must fit at once.
+            needed_bytes = padded.peak_bytes
+            needed_bytes += others_bytes if graph.symbols or not may_drop else 0
+            share = 1 if may_drop else SURE_SHARE
+            return default if needed_bytes <= share * headroom else None
 
         # A second call would hold the first one's gradients.
         headroom -= gradient_bytes * (2 if expects_state else 1)

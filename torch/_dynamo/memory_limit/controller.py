@@ -12,15 +12,16 @@ from __future__ import annotations
 
 import contextlib
 import enum
+from collections import Counter
 from dataclasses import replace
 from typing import Any, TYPE_CHECKING
 
 import torch
 from torch._dynamo import compile_scope, config as dynamo_config
 from torch._functorch._activation_checkpointing.device import describe_device
-from torch._functorch._activation_checkpointing.distributed import Ranks
 from torch._functorch._activation_checkpointing.peak_limit import as_out_of_memory
 from torch._inductor import tuning_memory
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from . import allocator, report
 from .allocate import capacity_bytes, LEAST_FRAGMENTATION, MARGIN, with_fragmentation
 from .dispatch import Conditions, Dispatcher
@@ -29,9 +30,12 @@ from .graphs import volume
 from .host_pool import host_bytes_for
 from .layers import host_for_layers
 from .link import Link
+from .misuse import update_counter
+from .op_memory import OpMemory
 from .planner import Planner
+from .room import Room
 from .step import Step
-from .storages import LiveStorages, Snapshot, Use
+from .storages import LASTING, LiveStorages, Snapshot, Use
 from .trace import Trace
 from .tracker import Tracker
 
@@ -42,6 +46,7 @@ if TYPE_CHECKING:
     from torch import fx
     from .causes import WholeTensor
     from .graphs import Graph
+    from .peers import Peers
     from .step import Situation
     from .trace import StageId
 
@@ -60,7 +65,10 @@ _CHECK_EVERY = {False: 100, True: 1000}
 _MORE_TRAFFIC = 1.02
 # Stored plans are too lean if this run's sizes stay below this share of theirs.
 _OVERSIZED = 0.75
-_FAR_OVER = 1.25
+_WELL_OVER, _FAR_OVER = 1.1, 1.25
+# Before a step has shown how an allocator fragments, calls keep what they save only up to
+# this share of what is free.
+_UNFRAGMENTED = 0.75
 
 
 class Controller:
@@ -72,10 +80,11 @@ class Controller:
         bytes_on: Callable[[torch.device], int],
         strict: bool,
         host_bytes: int = 0,
+        peers: Peers | None = None,
     ) -> None:
         self.state, self._steps_left = State.MEASURE, _STEPS_TO_MEASURE
-        self.steps = self._last_tracked = 0
-        # A routine check does not unsettle it. It is the same on all ranks.
+        self.steps = self._last_tracked = self._settled_at = 0
+        # A routine check does not unsettle it.
         self.is_settled = self._is_routine = self.has_refused = False
         # That of the tracked steps since the plans or what lasts changed.
         self.peak: Snapshot | None = None
@@ -88,7 +97,7 @@ class Controller:
         self._bytes_on, self._strict, self._may_move = bytes_on, strict, device is None
         self._asked_host_bytes = host_bytes
         self._move_to(device or allocator.fullest_device())
-        self._ranks = Ranks.of_job()
+        self._peers = peers
         self._feeding: set[StageId] = set()
         self._warm: set[tuple[str, int]] = set()
         self._traced: set[Situation] = set()
@@ -98,13 +107,17 @@ class Controller:
         self._only_lean = self._peak_is_old = self._plans_are_new = False
         # What the plans add up to, and what was measured where the limit cannot be met.
         self._predicted_bytes = self._unmet_bytes = 0
+        # What the allocator has needed beside plans that were chosen, and whether more is
+        # left to it on the word of a step that ran before them.
+        self._needed_bytes, self._leaves_too_much = 0, False
         # The most that a step has found allocated, and has allocated in all.
         self._entry_bytes = self._traffic_bytes = self._state_entries = 0
 
     def _move_to(self, device: torch.device) -> None:
         self.device, self._device_spec = device, describe_device(device)
         self.limit_bytes = self._asked_bytes = self._bytes_on(device)
-        self._storages = LiveStorages(device)
+        self._storages, self._ops = LiveStorages(device), OpMemory(device)
+        self._storages.scan_heap()
         asked_bytes = self._asked_host_bytes
         self._link = Link(device, asked_bytes) if asked_bytes else None
         self._host_bytes = self._link.pool.capacity_bytes if self._link else 0
@@ -124,9 +137,22 @@ class Controller:
         sizes = {
             g: (g.largest, g.larger_calls) for g in self.dispatcher.graphs.values()
         }
+        if self._peers:
+            self._peers.begin_step(may_refuse=self._strict and step.tracker is not None)
+        refusal, has_ended = None, False
         try:
             with self._in_force(step):
                 yield
+            self.steps += 1
+            for key, calls in step.calls.items():
+                graph = self.dispatcher.graphs[key]
+                graph.most_calls = max(graph.most_calls, calls)
+            after = allocator.statistics(self.device)
+            if step.tracker:
+                refusal = self._judge(step, step.tracker)
+            else:
+                refusal = self._look_after(step, before, after)
+            has_ended = True
         except BaseException as error:
             # A batch that the loop skips must not be planned for.
             for graph, earlier in sizes.items():
@@ -134,31 +160,53 @@ class Controller:
             if isinstance(error, torch.OutOfMemoryError):
                 self._back_off(step)
             raise
-        self.steps += 1
-        for key, calls in step.calls.items():
-            graph = self.dispatcher.graphs[key]
-            graph.most_calls = max(graph.most_calls, calls)
-        after = allocator.statistics(self.device)
-        if step.tracker:
-            refusal = self._review(step, step.tracker, before, after)
-        else:
-            refusal = self._look_after(step, before, after)
-        is_unsettled = self.state is not State.WATCH and not self._is_routine
-        refuses, is_unsettled = self._ranks.any(refusal is not None, is_unsettled)
-        self.is_settled = not is_unsettled
-        if refuses:
-            self._refuse(self._ranks.first_message(refusal) or "")
+        finally:
+            refusal = self._tell_peers(step, refusal, has_ended)
+        self._keep_to_host()
+        if step.tracker and step.tracker.trained and not (refusal and self._strict):
+            self._review(step, step.tracker, before, after)
+        was_settled = self.is_settled
+        self.is_settled = self.state is State.WATCH or self._is_routine
+        self._settled_at = self._settled_at if was_settled else self.steps
+        if refusal:
+            self._refuse(refusal)
+
+    def _tell_peers(
+        self, step: Step, refusal: str | None, has_ended: bool
+    ) -> str | None:
+        """Before planning, which can take minutes. Return this rank's refusal or another's."""
+        if not self._peers:
+            return refusal
+        trained = bool(step.calls or (step.tracker and step.tracker.trained))
+        waits = self._strict and has_ended
+        if waits and trained and step.tracker and self.device.type != "cpu":
+            # Once its collectives have run, every rank is known to have begun the step.
+            torch.accelerator.current_stream(self.device).synchronize()
+        own = refusal if self._strict else None
+        return self._peers.end_step(trained, own, waits) or refusal
+
+    def _keep_to_host(self) -> None:
+        if self._link and (pool := self._link.pool).capacity_bytes < self._host_bytes:
+            self._host_bytes, failure = pool.capacity_bytes, pool.failure or ""
+            message = report.host_is_short(
+                self._host_bytes, self._asked_host_bytes, failure
+            )
+            self._note("host", message)
+            for graph in self.graphs:
+                graph.planned, graph.offloads = None, {}
+            self._enter(State.MEASURE)
 
     def _begin(self) -> Step:
         tracker = None
         if self.state is not State.WATCH:
             old_capacity = self._capacity_bytes
-            if self.state is State.MEASURE:
+            if self.state is State.MEASURE or self._plans_are_new:
                 allocator.release_cache(self.device)
             self._keep_to_device()
             tracker = Tracker(
                 self._storages, self._ceiling(), self._feeding, bool(self._link)
             )
+            tracker.room = self._room(tracker)
             grown_bytes = tracker.lasting_bytes - self.trace.lasting_bytes
             most_bytes = max(old_capacity, self._predicted_bytes) + self._margin_bytes
             most_bytes += self._capacity_bytes - old_capacity
@@ -173,6 +221,14 @@ class Controller:
         self._set_conditions(step)
         return step
 
+    def _room(self, tracker: Tracker) -> Room:
+        free_bytes = self._capacity_bytes - tracker.lasting_bytes
+        share = _UNFRAGMENTED if self._device_spec.caches_blocks else 1
+        most_bytes = tracker.lasting_bytes + int(share * free_bytes)
+        # In a dry run, the ops that stand for kernels allocate their workspace.
+        has_kernels = self._storages.device == self.device
+        return Room(self.limit_bytes, most_bytes, self._ops, has_kernels)
+
     def _set_conditions(self, step: Step) -> None:
         self.dispatcher.conditions = Conditions(
             step,
@@ -186,6 +242,8 @@ class Controller:
             self._only_lean,
             self._host_bytes,
             any(graph.offloads for graph in self.dispatcher.graphs.values()),
+            self._storages.bytes_of[Use.OPTIMIZER],
+            not self.trace.points and self._storages.expects_state,
         )
 
     @contextlib.contextmanager
@@ -199,6 +257,8 @@ class Controller:
             if step.tracker:
                 stack.enter_context(dynamo_config.patch(error_on_recompile=False))
                 stack.enter_context(step.tracker.tracking())
+            if not self.steps:
+                stack.enter_context(register_optimizer_step_post_hook(update_counter()))
             stack.enter_context(tuning_memory.keeping_to(self._free_bytes))
             compile_scope.active = self.dispatcher
             try:
@@ -213,6 +273,11 @@ class Controller:
     @property
     def _margin_bytes(self) -> int:
         return int(MARGIN * self.limit_bytes)
+
+    @property
+    def _most_bytes(self) -> int:
+        """The limit, or what was last found to be the lowest total above it."""
+        return max(self.limit_bytes, self._unmet_bytes)
 
     def _ceiling(self) -> allocator.Ceiling:
         return allocator.Ceiling(self.device, self.limit_bytes - self._margin_bytes)
@@ -261,6 +326,7 @@ class Controller:
                     self._keep_to_device()
                     step.tracker.ceiling = self._ceiling()
                     step.tracker.follow(self._storages)
+                    step.tracker.room = self._room(step.tracker)
                     step.offload_over(self._link)
                     self._set_conditions(step)
         self._may_move = False
@@ -280,9 +346,11 @@ class Controller:
         has_grown = self._count_state() > self._state_entries
         if stats:
             has_grown |= stats.allocated_bytes > self._entry_bytes + self._margin_bytes
-            if stats.reserved_bytes > max(self.limit_bytes, self._unmet_bytes):
+            if stats.reserved_bytes > self._most_bytes:
                 allocator.release_cache(self.device)
         is_due = self.steps + 1 - self._last_tracked >= _CHECK_EVERY[stats is not None]
+        # Any step may then be over the limit, and nothing else would show it.
+        is_due |= not stats and self._predicted_bytes > _WELL_OVER * self._most_bytes
         if has_grown or is_due:
             self._enter(State.CHECK, 1)
             self._is_routine = not has_grown
@@ -295,21 +363,20 @@ class Controller:
         step: Step,
         before: allocator.Statistics | None,
         after: allocator.Statistics | None,
-    ) -> None:
+    ) -> str | None:
+        """Of a step that was not tracked. Return a refusal, if any."""
+        most_bytes, lowest = self._most_bytes, self._inference_peak(step)
         if self.state is State.WATCH and self.dispatcher.has_outgrown:
             self._enter(State.CHECK)
         if before and after and self.peak:
             is_record = after.highest_bytes != before.highest_bytes
             if is_record and after.highest_bytes > self.peak.nbytes:
-                bytes_of = self.peak.bytes_of.copy()
-                bytes_of[Use.UNSEEN] += after.highest_bytes - self.peak.nbytes
-                self.peak = Snapshot(after.highest_bytes, bytes_of)
+                self.peak = self.peak.grown_to(after.highest_bytes)
             # That of an evaluation grows with its batches, and says nothing of a step's.
             is_evaluation = bool(self.graphs and not step.calls)
             traffic_bytes = (
                 0 if is_evaluation else after.traffic_bytes - before.traffic_bytes
             )
-            most_bytes = max(self.limit_bytes, self._unmet_bytes)
             differs = (
                 traffic_bytes > _MORE_TRAFFIC * self._traffic_bytes
                 or after.retries > before.retries
@@ -322,6 +389,10 @@ class Controller:
             self._traffic_bytes = max(traffic_bytes, self._traffic_bytes)
             if is_record and after.highest_bytes > most_bytes:
                 self._enter(State.MEASURE)
+                if step.is_lean:
+                    lowest = lowest or self.peak
+                else:
+                    self._note_excess(after.highest_bytes)
             elif differs and self.state is State.WATCH:
                 self._enter(State.CHECK)
         for situation in self.dispatcher.unforeseen:
@@ -334,6 +405,21 @@ class Controller:
             self._missed[situation] = self.steps, self.steps + waits
             if self.state is not State.MEASURE:
                 self._enter(State.MEASURE if last is None else State.CHECK)
+        return report.refusal(self.status(), lowest, None) if lowest else None
+
+    def _inference_peak(self, step: Step) -> Snapshot | None:
+        """That of a graph without gradients, if it was over the limit."""
+        nbytes = step.inference_bytes
+        if not nbytes or self.trace.lasting_bytes + nbytes <= self._most_bytes:
+            return None
+        self._storages.begin_step()  # What lasts may have been freed since it was traced.
+        bytes_of: Any = Counter({use: self._storages.bytes_of[use] for use in LASTING})
+        bytes_of[Use.EAGER] = nbytes
+        is_over = bytes_of.total() > self._most_bytes
+        return Snapshot(bytes_of.total(), bytes_of) if is_over else None
+
+    def _note_excess(self, nbytes: int) -> None:
+        self._note("exceeded", report.exceeded(self.steps, nbytes, self.limit_bytes))
 
     def _back_off(self, step: Step) -> None:
         """The allocator has refused. The next steps ask the device what is left."""
@@ -341,7 +427,8 @@ class Controller:
         is_unexplained = (obtainable_bytes or 0) >= self.limit_bytes
         if step.is_as_planned and not step.is_lean and is_unexplained:
             more_bytes = int(LEAST_FRAGMENTATION * self.limit_bytes)
-            self._leave_to_allocator(self.trace.fragmentation_bytes + more_bytes)
+            self._needed_bytes = self.trace.fragmentation_bytes + more_bytes
+            self._leave_to_allocator(self._needed_bytes)
         self._enter(State.MEASURE)
         self._only_lean, self.is_settled = True, False
 
@@ -350,14 +437,8 @@ class Controller:
             self.trace, nbytes, self._device_spec, self.limit_bytes
         )
 
-    def _review(
-        self,
-        step: Step,
-        tracker: Tracker,
-        before: allocator.Statistics | None,
-        after: allocator.Statistics | None,
-    ) -> str | None:
-        """Learn from a tracked step, and plan if that is due. Return a refusal, if any."""
+    def _judge(self, step: Step, tracker: Tracker) -> str | None:
+        """Take a tracked step's peak. Return a refusal, if any."""
         if (
             not self.peak
             or tracker.peak.nbytes > self.peak.nbytes
@@ -366,7 +447,7 @@ class Controller:
             self.peak, self._peak_is_old = tracker.peak, False
             self._largest_eager = tracker.largest_eager
         self._learn_inputs(tracker)
-        refusal, most_bytes = None, max(self.limit_bytes, self._unmet_bytes)
+        most_bytes = self._most_bytes
         lowest = with_optimizer_state(tracker)
         # No plan could lower a peak that no graph has a part in.
         # Nor would leaner plans for the other graphs lower one that is far over.
@@ -381,13 +462,21 @@ class Controller:
             or is_hopeless
             or tracker.graph_peak.nbytes < tracker.peak.nbytes == lowest.nbytes
         ) and lowest.nbytes > most_bytes:
-            refusal = report.refusal(
-                self.status(), lowest, self._host_to_fit(tracker, lowest)
-            )
-            self._unmet_bytes = most_bytes = lowest.nbytes + self._margin_bytes
-        if not tracker.trained or (refusal and self._strict):
-            return refusal
+            self._unmet_bytes = lowest.nbytes + self._margin_bytes
+            host_bytes = self._host_to_fit(tracker, lowest)
+            return report.refusal(self.status(), lowest, host_bytes)
+        if tracker.peak.nbytes > most_bytes + self._margin_bytes:
+            self._note_excess(tracker.peak.nbytes)
+        return None
 
+    def _review(
+        self,
+        step: Step,
+        tracker: Tracker,
+        before: allocator.Statistics | None,
+        after: allocator.Statistics | None,
+    ) -> None:
+        """Learn from a tracked step that trained, and plan if that is due."""
         if note := report.coverage(
             tracker.eager_flops, step.compiled_flops, self.graphs
         ):
@@ -402,13 +491,12 @@ class Controller:
         self._learn(step, tracker)
         self._last_tracked, self._state_entries = self.steps, self._count_state()
 
-        is_met = tracker.peak.nbytes <= most_bytes
+        is_met = tracker.peak.nbytes <= self._most_bytes
         self._steps_left -= 1
         if self.state is State.MEASURE and self._steps_left > 0:
             self._only_lean |= not is_met
         else:
             self._plan(step, is_met, tracker.peak.nbytes <= self.limit_bytes)
-        return refusal
 
     def status(self) -> report.Status:
         graphs = {
@@ -418,7 +506,7 @@ class Controller:
             self.device,
             self.limit_bytes,
             self.trace.fragmentation_bytes,
-            self.steps,
+            self._settled_at if self.is_settled else self.steps,
             self.is_settled,
             self.peak,
             graphs,
@@ -447,6 +535,8 @@ class Controller:
 
     def _host_to_fit(self, tracker: Tracker, lowest: Snapshot) -> int | None:
         """The host limit with which a refused step would fit, if there is one."""
+        if self._link and self._link.pool.failure:
+            return None
         # A peak outside all graphs, as in the optimizer's step, has nothing to offload.
         is_outside = tracker.graph_peak.nbytes < tracker.peak.nbytes == lowest.nbytes
         if is_outside or not (trace := tracker.trace()).points:
@@ -465,23 +555,47 @@ class Controller:
 
     def _learn_allocator(self, step: Step, tracker: Tracker, has_retried: bool) -> None:
         """It holds more than the peak, since a free block does not suit every size."""
-        nbytes = tracker.reserved_bytes - tracker.peak.nbytes
-        if step.is_as_planned:
-            if has_retried and self._plans_are_new:
-                # Their first step compiles, and meets the blocks of other plans.
-                self._steps_left += 1
-                return
-            if self._plans_are_new:
-                # Later steps split this one's free blocks in other ways, and can then
-                # find none for a large tensor.
-                nbytes += allocator.largest_free_segment_bytes(self.device)
-            # The figure differs from plan to plan, so those that held are kept.
-            if not has_retried and tracker.peak.nbytes + nbytes <= self.limit_bytes:
-                return
-            if has_retried:  # It would have held more, had it been let.
-                nbytes = max(nbytes, self.limit_bytes - tracker.peak.nbytes)
-                nbytes += int(LEAST_FRAGMENTATION * self.limit_bytes)
-        self._leave_to_allocator(nbytes)
+        peak_bytes = tracker.peak.nbytes
+        if not step.is_as_planned:
+            # It is all that there is to go by for the first plans.
+            if not any(graph.planned for graph in self.graphs):
+                self._leave_to_allocator(tracker.reserved_bytes - peak_bytes)
+                self._leaves_too_much = True
+            return
+        if has_retried and self._plans_are_new:
+            # Their first step compiles, and meets the blocks of other plans.
+            self._steps_left += 1
+            return
+        if self._plans_are_new:
+            # Later steps split this one's free blocks in other ways, and can then find
+            # none for a large tensor.
+            nbytes = allocator.largest_free_segment_bytes(self.device)
+        else:  # The cache has been kept since a step that may have been larger.
+            nbytes, peak_bytes = 0, self.peak.nbytes if self.peak else peak_bytes
+        nbytes += tracker.reserved_bytes - peak_bytes
+        if has_retried:  # It would have held more, had it been let.
+            nbytes = max(nbytes, self.limit_bytes - peak_bytes)
+            nbytes += int(LEAST_FRAGMENTATION * self.limit_bytes)
+        # The figure differs from plan to plan, so those that held are kept.
+        if has_retried or peak_bytes + nbytes > self.limit_bytes:
+            self._needed_bytes = max(self._needed_bytes, nbytes)
+            self._leave_to_allocator(nbytes)
+        elif self._leaves_too_much:
+            # A batch of the sizes that were planned for would have needed more.
+            planned, found = (
+                max(n - self.trace.lasting_bytes, 1)
+                for n in (self._predicted_bytes, peak_bytes)
+            )
+            self._take_from_allocator(nbytes * max(planned, found) // found)
+        self._leaves_too_much = False
+
+    def _take_from_allocator(self, kept_bytes: int) -> None:
+        kept_bytes = max(kept_bytes, self._needed_bytes)
+        if kept_bytes < self.trace.fragmentation_bytes:
+            self.trace = replace(self.trace, fragmentation_bytes=0)
+            self._leave_to_allocator(kept_bytes)
+            for graph in self.graphs:
+                graph.fragmentation_bytes = 0
 
     def _learn(self, step: Step, tracker: Tracker) -> None:
         stages = {s.id: s for graph in self.graphs for s in graph.stages.values()}
@@ -557,7 +671,7 @@ class Controller:
         self._covered |= self._traced
         self._peak_is_old = has_changed or came_from is State.MEASURE
         self._plans_are_new = has_changed
-        if outcome.peak_bytes > 1.1 * self.limit_bytes:
+        if outcome.peak_bytes > _WELL_OVER * self.limit_bytes:
             self._note("over", report.predicted_over(outcome.peak_bytes))
 
         waits = any(

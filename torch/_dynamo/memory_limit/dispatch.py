@@ -3,12 +3,15 @@ Says which version of a graph each call gets. Dynamo's guards ask, so a version 
 no code yet is an ordinary recompile.
 
 A call that a traced step had gets the planned version, and keeps what it saves. Any other
-gets a version that fits beside what is alive now and runs forward again, or the leanest.
+gets a version that fits beside what is alive now, or the leanest. It keeps what it saves
+while there is room, and otherwise runs forward again in backward.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import functools
+import logging
 import weakref
 from collections import Counter
 from typing import Any, Protocol, TYPE_CHECKING
@@ -23,12 +26,13 @@ from torch._guards import CompileContext
 from . import allocator
 from .allocate import capacity_bytes, MARGIN, with_fragmentation
 from .causes import largest_output, WholeTensor
-from .compile import Compilation, graph_key, new_graph, Outlook, size_inputs
+from .compile import Compilation, graph_key, new_graph, Outlook, size_inputs, SURE_SHARE
 from .frontiers import Frontiers
-from .graphs import volume, within
+from .graphs import within
 from .inference import compile_inference
-from .step import GraphCall
+from .step import GraphCall, StageCode
 from .tracker import has_saved_tensors_hooks
+from .writes import input_names
 
 
 if TYPE_CHECKING:
@@ -39,6 +43,9 @@ if TYPE_CHECKING:
     from .graphs import Graph, Sizes, Version
     from .step import Situation, Step
     from .trace import Trace
+
+
+log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass
@@ -60,6 +67,9 @@ class Conditions:
     # What the host can hold, and whether the planned versions send it anything.
     host_bytes: int
     has_offloads: bool
+    # What optimizers hold, and whether one has yet to make its state.
+    state_bytes: int
+    expects_state: bool
 
     @property
     def live_bytes(self) -> int:
@@ -129,23 +139,27 @@ class Dispatcher:
             return earlier
         if self._is_planned_for(graph, sizes):
             return graph.planned
-        if not (is_hooked or now.only_lean):
-            for version in filter(None, (graph.planned, *graph.versions[:1])):
-                if not version.is_lean and self._fits_with_rerun(graph, version, sizes):
-                    return version
+        for version in filter(None, (graph.planned, *graph.versions[:1])):
+            if not (now.only_lean or version.is_lean) and self._fits(
+                graph, version, sizes
+            ):
+                return version
         return graph.lean
 
-    def _fits_with_rerun(self, graph: Graph, version: Version, sizes: Sizes) -> bool:
-        now = self.conditions
-        # Attention's scores grow with the square of the length.
-        scale = (
-            volume(tuple(map(max, sizes, version.sizes))) / volume(version.sizes)
-        ) ** 2
+    def _fits(self, graph: Graph, version: Version, sizes: Sizes) -> bool:
+        """Whether a call that no plan covers may take ``version``."""
+        now, is_hooked = self.conditions, has_saved_tensors_hooks()
+        most_bytes = now.capacity_bytes + MARGIN * now.limit_bytes
         kept_bytes, peaks = 0, []
         for number, plan in version.plans.items():
             stage = graph.stages[number]
-            if not (plan.is_lowest or stage.rerun):
-                return False
+            scale, needs = stage.scale(version, sizes), stage.needs(version, sizes)
+            may_drop = stage.rerun and not (is_hooked or plan.is_lowest)
+            if not (may_drop or plan.is_lowest):
+                if not plan.is_default:
+                    return False
+                free_bytes = now.capacity_bytes - now.lasting_bytes
+                most_bytes = now.lasting_bytes + SURE_SHARE * free_bytes
             if stage.transient_bytes is None:
                 callers_bytes = graph.callers_bytes(now.host_bytes)
                 base_bytes = (
@@ -154,10 +168,21 @@ class Dispatcher:
             else:
                 traced_bytes = now.lasting_bytes + scale * stage.transient_bytes
                 base_bytes = max(now.live_bytes, traced_bytes)
-            padded = stage.padding.added_to(plan.phase_bytes)
-            peaks.append(base_bytes + scale * (kept_bytes + padded.peak_bytes))
-            kept_bytes += padded.saved_bytes * plan.is_lowest
-        return max(peaks) <= now.capacity_bytes + MARGIN * now.limit_bytes
+            peaks.append(base_bytes + kept_bytes + needs.peak_bytes)
+            kept_bytes += 0 if may_drop else needs.saved_bytes
+        return max(peaks) <= most_bytes
+
+    def _finds_room(self, graph: Graph, version: Version, sizes: Sizes) -> bool:
+        """For a call that no plan covers, in a step where nothing counts the bytes."""
+        now, stages = self.conditions, graph.stages.values()
+        if now.step.tracker or not version.is_default:
+            return False
+        scale = max((stage.scale(version, sizes) for stage in stages), default=1)
+        needs = [stage.needs(version, sizes) for stage in stages]
+        now.step.unplanned_bytes += sum(own.saved_bytes for own in needs)
+        nbytes = now.lasting_bytes + scale * (now.peak_bytes - now.lasting_bytes)
+        nbytes += max((own.peak_bytes for own in needs), default=0)
+        return nbytes + now.step.unplanned_bytes <= now.capacity_bytes
 
     def serves(self, key: str, token: str, sizes: Sizes) -> bool:
         version = self._choose(self.graphs[key], sizes)
@@ -187,9 +212,9 @@ class Dispatcher:
                     sizes, graph.largest
                 )
         graph.largest = tuple(map(max, graph.largest, sizes))
-        keeps_saved = is_planned or has_saved_tensors_hooks()
-        may_offload = self.conditions.has_offloads or not is_planned
-        call = GraphCall(graph, version, sizes, keeps_saved, may_offload)
+        has_room = is_planned or self._finds_room(graph, version, sizes)
+        may_offload = self.conditions.has_offloads if is_planned else not has_room
+        call = GraphCall(graph, version, sizes, is_planned, has_room, may_offload)
         return step.run_graph(call, run, args)
 
     def compile(
@@ -207,7 +232,7 @@ class Dispatcher:
                 gm,
                 inputs,
                 sizes,
-                now.lasting_bytes,
+                now.lasting_bytes - now.state_bytes,
                 now.limit_bytes,
                 now.host_bytes,
             )
@@ -221,7 +246,8 @@ class Dispatcher:
                 graph, version, sizes, self.frontiers, self._outlook(graph)
             )
             paddings = [stage.padding for stage in graph.stages.values()]
-            run = compilation.run(compiler, gm, inputs, _in_current_step)
+            wrap = functools.partial(_in_current_step, key, compiler)
+            run = compilation.run(compiler, gm, inputs, wrap)
             allocator.release_cache(now.device)
             compiled = compilation.version
             if version is None:
@@ -245,16 +271,41 @@ class Dispatcher:
             weakref.ref(self), key, compiled.token, run, positions, sources
         )
 
+    def compile_leanest(
+        self,
+        key: str,
+        number: int,
+        compiler: compile_scope.Compiler,
+        gm: fx.GraphModule,
+        args: list[Any],
+    ) -> Callable[..., Any] | None:
+        """In backward, for a call whose plan no longer fits even if it runs again."""
+        graph = self.graphs[key]
+        self._listener.before_compile(gm, args)
+        outlook = self._outlook(graph)._replace(headroom_bytes=None)
+        compilation = Compilation(graph, None, graph.largest, self.frontiers, outlook)
+        try:
+            return compilation.run_alone(number, compiler, gm, args)
+        except Exception:
+            # A graph may rest on Dynamo's symbols. The step says if it then exceeds.
+            log.debug("%s keeps its plan", graph.name, exc_info=True)
+            return None
+        finally:
+            allocator.release_cache(self.conditions.device)
+
     def compile_inference(
         self, compiler: compile_scope.Compiler, gm: fx.GraphModule, inputs: list[Any]
     ) -> compile_scope.ScopedCode:
         self._listener.before_compile(gm, inputs)
         now, positions = self.conditions, tuple(size_inputs(inputs).values())
+        key = graph_key(compiler, gm)
+        self.compile_ids.setdefault(key, CompileContext.current_compile_id())
         run, code = compile_inference(
             compiler,
             gm,
             inputs,
-            graph_key(compiler, gm),
+            key,
+            tuple(size_inputs(inputs)),
             tuple(size_hint(inputs[i]) for i in positions),
             now.device,
             now.limit_bytes,
@@ -273,12 +324,18 @@ class Dispatcher:
             nbytes = code.bytes_at(tuple([args[i] for i in positions]))
             if now.step.tracker:
                 return now.step.tracker.run_inference(run, args, nbytes)
-            own.has_outgrown |= now.lasting_bytes + nbytes > now.limit_bytes
+            now.step.inference_bytes = max(now.step.inference_bytes, nbytes)
             return run(*args)
+
+        def serves(*sizes: int) -> bool:
+            if not is_active():
+                return False
+            now = compile_scope.active.conditions  # type: ignore[union-attr]
+            return code.serves(sizes, now.capacity_bytes - now.lasting_bytes)
 
         return compile_scope.ScopedCode(
             run_in_step,
-            lambda *sizes: is_active() and code.serves(*sizes),
+            serves,
             _sources(gm, positions),
             lambda: is_active() and not code.is_outgrown,
         )
@@ -289,16 +346,16 @@ class Dispatcher:
 
     def _outlook(self, graph: Graph) -> Outlook:
         now = self.conditions
-        may_guess = not (now.only_lean or graph.is_fixed or has_saved_tensors_hooks())
+        may_guess = not (now.only_lean or graph.is_fixed)
         trace = with_fragmentation(now.trace, 0, now.device_spec, now.limit_bytes)
         return Outlook(
             now.device,
             now.limit_bytes,
-            now.lasting_bytes,
             now.capacity_bytes - now.live_bytes if may_guess else None,
             trace.fragmentation_bytes if now.device_spec.caches_blocks else None,
-            has_trained=bool(now.trace.points),
-            host_bytes=now.host_bytes,
+            now.expects_state,
+            now.host_bytes,
+            has_saved_tensors_hooks(),
         )
 
     def _cache_key(self, key: str) -> str | None:
@@ -344,10 +401,29 @@ def _sources(gm: fx.GraphModule, positions: tuple[int, ...]) -> list[Any]:
     return [placeholders[i]._dynamo_source for i in positions]  # type: ignore[attr-defined]
 
 
-def _in_current_step(number: int, run: Callable[..., Any]) -> Callable[..., Any]:
+def _in_current_step(
+    key: str,
+    compiler: compile_scope.Compiler,
+    number: int,
+    gm: fx.GraphModule,
+    run: Callable[..., Any],
+) -> Callable[..., Any]:
+    known: dict[str, Callable[..., Any] | None] = {}
+
+    def leanest(args: list[Any]) -> Callable[..., Any] | None:
+        dispatcher: Any = compile_scope.active
+        layout = repr(
+            [(x.shape, x.stride()) if torch.is_tensor(x) else x for x in args]
+        )
+        if layout not in known:
+            known[layout] = dispatcher.compile_leanest(key, number, compiler, gm, args)
+        return known[layout]
+
+    code = StageCode(number, run, input_names(gm), leanest)
+
     def run_stage(*args: Any) -> Any:
         dispatcher: Any = compile_scope.active
-        return dispatcher.conditions.step.run_stage(number, run, args)
+        return dispatcher.conditions.step.run_stage(code, args)
 
     return run_stage
 

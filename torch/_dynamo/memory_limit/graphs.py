@@ -6,6 +6,8 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TYPE_CHECKING
 
+from .growth import Growth
+
 
 if TYPE_CHECKING:
     from torch._functorch._activation_checkpointing.plan import PhaseBytes, PlanSpec
@@ -73,6 +75,9 @@ class Stage:
     callers_bytes: int
     rerun: RerunInputs | None
     padding: Padding
+    growth: Growth = Growth()
+    # By a version's token, the arguments that its backward computes from again.
+    rereads: dict[str, tuple[int, ...]] = field(default_factory=dict)
     # Whether another stage reads its outputs, and so is likely to keep them.
     feeds_a_stage: bool = False
     # The most that was alive beside it while it ran, beyond what lasts.
@@ -81,6 +86,15 @@ class Stage:
     own_inputs: OwnInputs | None = None
     # Whether the user's hooks take what it saves.
     is_hooked: bool = False
+
+    def scale(self, version: Version, sizes: Sizes) -> float:
+        """The most by which its bytes at ``sizes`` exceed those that were predicted."""
+        return max(self.growth.factor(version.sizes, sizes), 1)
+
+    def needs(self, version: Version, sizes: Sizes) -> PhaseBytes:
+        padded = self.padding.added_to(version.plans[self.id.number].phase_bytes)
+        scale = self.scale(version, sizes)
+        return padded._make(int(scale * nbytes) for nbytes in padded)
 
 
 class Version(NamedTuple):
@@ -95,6 +109,10 @@ class Version(NamedTuple):
     @property
     def is_lean(self) -> bool:
         return all(plan.is_lowest for plan in self.plans.values())
+
+    @property
+    def is_default(self) -> bool:
+        return all(plan.is_default for plan in self.plans.values())
 
 
 @dataclass(eq=False)
@@ -115,6 +133,8 @@ class Graph:
     # Whether it must stay on its first version.
     is_fixed: bool = False
     stages: dict[int, Stage] = field(default_factory=dict)
+    # By each stage's number and by device, how many seeds Inductor's random ops take.
+    seed_counts: dict[int, dict[Any, int]] = field(default_factory=dict)
     # All that were compiled or are to be, the first one first.
     versions: list[Version] = field(default_factory=list)
     planned: Version | None = None

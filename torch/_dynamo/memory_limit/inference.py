@@ -17,7 +17,7 @@ from torch._functorch._activation_checkpointing.inference import fit_forward, pl
 from torch._inductor import generated_memory
 from torch._inductor.activation_memory import InductorModel
 from torch._inductor.graph import GraphLowering
-from .graphs import volume
+from .growth import Growth
 
 
 if TYPE_CHECKING:
@@ -39,16 +39,18 @@ _GROWTH = 2
 class InferenceCode:
     sizes: Sizes
     goal_bytes: int
-    # The predicted peak at ``sizes``.
-    nbytes: int = 0
+    # The predicted peak at ``sizes``, and what that becomes at others.
+    nbytes: int
+    growth: Growth
     # Whether other code has had to be made for larger sizes.
     is_outgrown: bool = False
 
     def bytes_at(self, sizes: Sizes) -> int:
-        return self.nbytes * volume(sizes) // volume(self.sizes)
+        return int(self.nbytes * self.growth.factor(self.sizes, sizes))
 
-    def serves(self, *sizes: int) -> bool:
-        fits = self.bytes_at(sizes) <= _GROWTH * max(self.goal_bytes, self.nbytes)
+    def serves(self, sizes: Sizes, free_bytes: int) -> bool:
+        most_bytes = min(_GROWTH * max(self.goal_bytes, self.nbytes), free_bytes)
+        fits = self.bytes_at(sizes) <= max(most_bytes, self.nbytes)
         self.is_outgrown |= not fits
         return fits
 
@@ -58,22 +60,25 @@ def compile_inference(
     gm: fx.GraphModule,
     inputs: list[Any],
     key: str,
+    symbols: tuple[Any, ...],
     sizes: Sizes,
     device: torch.device,
     limit_bytes: int,
     note_cudagraphs: Callable[[], None],
 ) -> tuple[Callable[..., Any], InferenceCode]:
-    token = cache.key_of("inference", key, sizes, limit_bytes)
+    token = cache.key_of("inference growth", key, sizes, limit_bytes)
     # If the code comes from AOTAutograd's cache, nothing is planned.
-    code = InferenceCode(sizes, int(_GOAL * limit_bytes), cache.load(token) or 0)
+    known = cache.load(token) or (0, Growth.of(gm.graph, symbols))
+    code = InferenceCode(sizes, int(_GOAL * limit_bytes), *known)
 
     def plan(module: fx.GraphModule) -> None:
         if getattr(compiler, "__name__", None) == "inductor":
             channels_last = GraphLowering.decide_layout_opt(module, is_inference=True)
             InductorModel(channels_last).attach(module)
         negligible_bytes = int(_NEGLIGIBLE * limit_bytes)
+        code.growth = Growth.of(module.graph, symbols)
         code.nbytes = fit_forward(module, code.goal_bytes, negligible_bytes)
-        cache.store(token, code.nbytes)
+        cache.store(token, (code.nbytes, code.growth))
 
     def learn(rise_bytes: int, is_backward: bool) -> None:
         code.nbytes = max(code.nbytes, rise_bytes)

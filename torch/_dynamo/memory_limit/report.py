@@ -37,6 +37,7 @@ class Status(NamedTuple):
     device: torch.device
     limit_bytes: int
     fragmentation_bytes: int
+    # Those that have run, or that it took to settle.
     steps: int
     is_settled: bool
     peak: Snapshot | None
@@ -90,8 +91,7 @@ def _graph_row(entry: tuple[Graph, Any]) -> list[str]:
 
 def _checkpoints_in_vain(graph: Graph) -> bool:
     """Whether the limit has headroom that hand checkpointing keeps a graph from using."""
-    plans = graph.current.plans.values()
-    return graph.has_checkpoints and all(plan.saved is None for plan in plans)
+    return graph.has_checkpoints and graph.current.is_default
 
 
 def _what_to_change(status: Status, peak: Snapshot) -> Iterator[str]:
@@ -220,6 +220,22 @@ def lowered(device: torch.device, limit_bytes: int, asked_bytes: int) -> str:
     return (
         f"MemoryLimit: {device} can give this process only {format_bytes(limit_bytes)}, "
         f"so that is the limit in place of {format_bytes(asked_bytes)}."
+    )
+
+
+def exceeded(step: int, nbytes: int, limit_bytes: int) -> str:
+    return (
+        f"MemoryLimit: step {step} took {format_bytes(nbytes)} under a limit of "
+        f"{format_bytes(limit_bytes)}, since it needed what no step before it had. The "
+        "next steps are planned for that."
+    )
+
+
+def host_is_short(held_bytes: int, asked_bytes: int, failure: str) -> str:
+    return (
+        f"MemoryLimit: the host's memory ran out after {format_bytes(held_bytes)} of the "
+        f"{format_bytes(asked_bytes)} that `host` allows had been pinned, so plans keep to "
+        f"that. It is not the device's memory, whatever this says: {failure}"
     )
 
 

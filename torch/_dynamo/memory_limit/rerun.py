@@ -1,22 +1,25 @@
 """
-Runs a compiled graph so that it holds only its inputs until backward.
+Lets a call give up what it has saved, and hold only its inputs until backward.
 
 Until a step has been measured, nobody knows what else will need memory between a graph's
-forward and its backward. So forward drops what it saves, and runs again when backward
-comes. A fast plan is then as safe as the leanest, and need not be compiled twice.
+forward and its backward. If that proves to be too much, the call drops what it has saved,
+and runs forward again when backward comes. A fast plan is then as safe as the leanest, and
+costs nothing where there is room for it.
 """
 
 from __future__ import annotations
 
+import contextlib
+import weakref
 from typing import Any, NamedTuple, TYPE_CHECKING
 
 import torch
 from torch._functorch._activation_checkpointing.analysis.values import (
     backward_needs,
     is_checkpointed,
-    is_tensor,
     nested_nodes,
 )
+from torch._functorch._activation_checkpointing.safety.custom_ops import may_draw
 from torch._functorch._activation_checkpointing.safety.recompute_rules import (
     draws_random_numbers,
     is_collective,
@@ -25,17 +28,16 @@ from torch._functorch._activation_checkpointing.safety.recompute_rules import (
 from torch._functorch._activation_checkpointing.safety.rewrites import (
     find_mutated_inputs,
 )
-from torch._functorch._aot_autograd.descriptors import (
-    PlainAOTInput,
-    SubclassGetAttrAOTInput,
-)
+from torch._functorch._aot_autograd.descriptors import PlainAOTInput
+from torch._functorch._aot_autograd.node_hooks import collecting_nodes, replace_backward
 from torch._higher_order_ops.generator_replay import drawing_from, generator_states
 from torch._library.utils import is_builtin
-from torch.utils.checkpoint import checkpoint
+from torch.utils._pytree import tree_leaves
+from .writes import positions_of, Watch
 
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Mapping, Sequence
+    from collections.abc import Callable, Iterator, Mapping, Sequence
 
     from torch import fx
     from torch._functorch._activation_checkpointing.problem import Problem
@@ -46,7 +48,7 @@ class RerunInputs(NamedTuple):
 
     # Those that forward or the caller may overwrite.
     copied: tuple[int, ...]
-    # The others that backward depends on. Autograd raises if one is changed.
+    # The others that backward depends on. A write to one is an error.
     checked: tuple[int, ...]
 
 
@@ -61,7 +63,9 @@ def _happens_once(node: fx.Node) -> bool:
     return (
         node.target is torch.ops.higher_order.with_effects
         or is_collective(node)
-        # Backward is given the first run's sizes, which data decided.
+        # It may have a generator of its own, which only a plan's replay would notice.
+        or may_draw(node)
+        # The gradients that come are of the first run's sizes, which data decided.
         or bool(node.meta.get("unbacked_bindings"))
     )
 
@@ -70,58 +74,122 @@ def rerun_inputs(problem: Problem) -> RerunInputs | None:
     """None if a second run of forward would not be like the first, or do more."""
     graph, info = problem.joint_graph, problem.node_info
     forward = (inner for node in info.required_fw_nodes for inner in nested_nodes(node))
-    if not problem.can_be_rewritten or any(map(_happens_once, forward)):
-        return None
-    mutated = find_mutated_inputs(graph, info)
-    descs: list[Any] = [node.meta.get("desc") for node in mutated]
-    if not all(isinstance(desc, PlainAOTInput) for desc in descs) or any(
-        node.meta["val"].layout != torch.strided for node in mutated
+    if (
+        not problem.can_be_rewritten
+        or any(map(_happens_once, forward))
+        # It traces a node's own backward, on what that node has saved.
+        or torch._dynamo.config.compiled_autograd
     ):
         return None
-    checked = {}
-    for node in filter(is_tensor, backward_needs(info, ()).saved):
-        desc: Any = node.meta.get("desc")
-        while isinstance(desc, SubclassGetAttrAOTInput):
-            desc = desc.base
-        if isinstance(desc, PlainAOTInput) and node not in mutated:
-            checked[desc.idx] = None
-    return RerunInputs(tuple(desc.idx for desc in descs), tuple(checked))
+    mutated = find_mutated_inputs(graph, info)
+    if not all(
+        isinstance(node.meta.get("desc"), PlainAOTInput)
+        and node.meta["val"].layout == torch.strided
+        for node in mutated
+    ):
+        return None
+    needed = (node for node in backward_needs(info, ()).saved if node not in mutated)
+    return RerunInputs(positions_of(mutated), positions_of(needed))
 
 
-def run_dropping_saved(
-    run: Callable[..., Any],
-    args: Sequence[Any],
-    inputs: RerunInputs,
-    after_rerun: Callable[[], None],
-    stand_ins: Mapping[int, Callable[[], torch.Tensor]],
-) -> Any:
-    """``stand_ins`` give arguments back, by position. Those are not held meanwhile."""
-    from torch._inductor.utils import clone_preserve_strides
+def _unreachable(_: None) -> torch.Tensor:
+    raise RuntimeError("MemoryLimit: this call has dropped what it saved for backward")
 
-    copies = {i: clone_preserve_strides(args[i].detach()) for i in inputs.copied}
-    needs_grad = {i: args[i].requires_grad for i in (*copies, *stand_ins)}
-    states = generator_states(str(x.device) for x in args if torch.is_tensor(x))
-    kept = [None if i in stand_ins else x for i, x in enumerate(args)]
-    first_args = [args]
+
+def _without_history(value: Any) -> Any:
+    """A later write to an argument would make its history refer to the call that holds it."""
+    is_weight = isinstance(value, torch.nn.Parameter)
+    return value.detach() if torch.is_tensor(value) and not is_weight else value
+
+
+class Rerun:
+    """
+    Of one call, and made before it. ``code_for`` gives the code to run the second time,
+    for the arguments. ``stand_ins`` give arguments back, by position, which are not held.
+    """
+
+    def __init__(
+        self,
+        code_for: Callable[[list[Any]], Callable[..., Any]],
+        args: Sequence[Any],
+        inputs: RerunInputs,
+        names: Sequence[str],
+        stand_ins: Mapping[int, Callable[[], torch.Tensor]],
+        after_rerun: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.has_dropped = False
+        self._code_for, self._after_rerun = code_for, after_rerun
+        self._copied, self._stand_ins = inputs.copied, stand_ins
+        self._watch = Watch(args, inputs.checked, names)
+        self._needs_grad = [torch.is_tensor(x) and x.requires_grad for x in args]
+        self._args = [
+            None if i in stand_ins else _without_history(x) for i, x in enumerate(args)
+        ]
+        self._args = self._with_copies(self._args)
+        devices = {x.device for x in args if torch.is_tensor(x)}
+        self._states = generator_states(map(str, devices))
+        self._autocast = [
+            (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
+            for kind in {device.type for device in devices} - {"meta"}
+        ]
+
+    def _with_copies(self, args: list[Any]) -> list[Any]:
+        from torch._inductor.utils import clone_preserve_strides
+
+        return [
+            clone_preserve_strides(x.detach()) if i in self._copied else x
+            for i, x in enumerate(args)
+        ]
+
+    def attach(self, node: Any) -> None:
+        """``node`` is the call's, and from now on decides how long this lives."""
+        self._node = weakref.ref(node)
+        replace_backward(node, self._node_to_run)
+
+    def drop_saved(self) -> None:
+        if not self.has_dropped and (node := self._node()) is not None:
+            self.has_dropped = True
+            for saved in node._raw_saved_tensors:
+                if saved.data is not None:
+                    saved.register_hooks(lambda _: None, _unreachable)
+
+    @contextlib.contextmanager
+    def _node_to_run(self, node: Any) -> Iterator[Any]:
+        own, edges = node, None
+        if self.has_dropped:
+            self._watch.check()
+            node, edges = self._run_forward()
+            own.maybe_clear_saved_tensors()
+            self._after_rerun()
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
+            # This is freed, and a second backward gets autograd's own error.
+            replace_backward(own, contextlib.nullcontext)
+            self._args, self._stand_ins, self._node = [], {}, lambda: None
+        yield node
+        del edges
 
     @torch.compiler.disable
-    def once_more(*_: torch.Tensor) -> Any:
-        if first_args:
-            return run(*first_args.pop())
-        given = list(kept)
-        for i, give in stand_ins.items():
-            given[i] = give().requires_grad_(needs_grad[i])
-        for i, copy in copies.items():
-            given[i] = clone_preserve_strides(
-                copy.detach().requires_grad_(needs_grad[i])
-            )
-        try:
-            with drawing_from(states):
-                return run(*given)
-        finally:  # checkpoint() ends it by raising.
-            after_rerun()
-
-    checked = (args[i] for i in inputs.checked if i not in stand_ins)
-    return checkpoint(
-        once_more, *checked, use_reentrant=False, preserve_rng_state=False
-    )
+    def _run_forward(self) -> tuple[Any, list[Any]]:
+        """Return the new node, and what keeps it alive without its outputs."""
+        given = self._with_copies(self._args)
+        for i, give in self._stand_ins.items():
+            given[i] = give()
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.enable_grad())
+            for autocast in self._autocast:
+                stack.enter_context(torch.autocast(*autocast))
+            for i, x in enumerate(given):
+                if self._needs_grad[i] and not x.requires_grad:
+                    x = x.detach().requires_grad_()
+                    # Forward may write to it, and a leaf would refuse.
+                    given[i] = x.clone() if i in self._copied else x
+            with drawing_from(self._states):  # Compiling may draw.
+                run = self._code_for(given)
+            with drawing_from(self._states), collecting_nodes() as nodes:
+                results = tree_leaves((run(*given), [given[i] for i in self._copied]))
+            edges = [
+                torch.autograd.graph.get_gradient_edge(x)
+                for x in results
+                if torch.is_tensor(x) and x.grad_fn
+            ]
+        return nodes[0], edges

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections import Counter
 from typing import Any, NamedTuple, TYPE_CHECKING
 
 import torch
 from torch._functorch._aot_autograd.node_hooks import collecting_nodes
+from torch._inductor.random_draws import SharedSeeds
 from .graphs import volume, within
 from .offload import Offloader
 from .offload_plan import Offload
-from .rerun import run_dropping_saved
+from .rerun import Rerun
 from .tracker import Call, has_saved_tensors_hooks, in_backward
+from .writes import Watch
 
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
 
+    from torch._functorch._activation_checkpointing.plan import PhaseBytes
     from .graphs import Graph, Sizes, Version
     from .link import Link
     from .trace import StageId
@@ -46,10 +50,27 @@ class GraphCall(NamedTuple):
     graph: Graph
     version: Version
     sizes: Sizes
-    # Whether it may keep what it saves, or else must run forward again in backward.
-    keeps_saved: bool
+    # Whether its plans were chosen for a step that has it.
+    is_planned: bool
+    # Whether it is sure to have room for what it saves.
+    has_room: bool
     # Whether any call of the step may send tensors to the host.
     may_offload: bool
+
+
+class StageCode(NamedTuple):
+    number: int
+    run: Callable[..., Any]
+    input_names: Sequence[str]
+    # Compiles the stage's leanest plan for these arguments, if it can.
+    leanest: Callable[[list[Any]], Callable[..., Any] | None]
+
+
+def _drawing(
+    seeds: SharedSeeds, number: int, run: Callable[..., Any], *args: Any
+) -> Any:
+    with seeds.for_part(number):
+        return run(*args)
 
 
 class Step:
@@ -64,6 +85,9 @@ class Step:
         self.under_hooks: dict[tuple[str, Sizes], Version] = {}
         self.is_lean = self.is_as_planned = True
         self.compiled_flops = 0
+        # If it is not tracked: what calls have saved that no plan foresaw, and the most
+        # that a graph without gradients was predicted to take.
+        self.unplanned_bytes = self.inference_bytes = 0
         # The (token, number) of each stage whose kernels have run.
         self._warm = warm
         self._pending: Counter[StageId] = Counter()
@@ -88,54 +112,86 @@ class Step:
             self.situations.add(self.situation(graph))
         if has_saved_tensors_hooks():
             self.under_hooks[graph.key, sizes] = version
-        outer, self._call = self._call, call
+        outer, self._call = self._call, (call, SharedSeeds(graph.seed_counts))
         try:
             return run(*args)
         finally:
             self._call = outer
 
-    def run_stage(
-        self, number: int, run: Callable[..., Any], args: Sequence[Any]
-    ) -> Any:
-        graph, version, sizes, keeps_saved, may_offload = self._call
+    def run_stage(self, code: StageCode, args: Sequence[Any]) -> Any:
+        (graph, version, sizes, is_planned, has_room, may_offload), seeds = self._call
+        number, tracker = code.number, self.tracker
+        drawing = functools.partial(_drawing, seeds, number)
         if (stage := graph.stages.get(number)) is None:
-            return run(*args)
-        plan, tracker = version.plans[number], self.tracker
+            return drawing(code.run, *args)
+        plan, is_hooked = version.plans[number], has_saved_tensors_hooks()
 
-        reruns = not (keeps_saved or plan.is_lowest)
-        may_offload &= not has_saved_tensors_hooks()
-        offloader = self._offloader if may_offload else None
+        may_rerun = stage.rerun and not (has_room or is_hooked or plan.is_lowest)
+        room = tracker.room if tracker else None
+        may_drop = bool(may_rerun and room and room.is_left and version.is_default)
+        offloader = self._offloader if may_offload and not is_hooked else None
+
+        def code_for(given: list[Any]) -> Callable[..., Any]:
+            is_short = self._is_too_short_for(stage.needs(version, sizes))
+            run = (code.leanest(given) if is_short else None) or code.run
+            return functools.partial(drawing, run)
 
         def forward() -> tuple[Any, Any]:
-            stand_ins = offloader.stand_ins(stage, args) if offloader and reruns else {}
+            rerun = watch = None
+            stand_ins = {}
+            if may_rerun:
+                stand_ins = offloader.stand_ins(stage, args) if offloader else {}
+                after = tracker.after_rerun if tracker else lambda: None
+                names = code.input_names
+                rerun = Rerun(code_for, args, stage.rerun, names, stand_ins, after)
+            elif not (is_hooked or plan.is_default):
+                positions = stage.rereads.get(version.token, range(len(args)))
+                watch = Watch(args, positions, code.input_names)
             with collecting_nodes() as nodes:
-                if reruns:
-                    after = tracker.after_rerun if tracker else lambda: None
-                    outputs = run_dropping_saved(
-                        run, args, stage.rerun, after, stand_ins
-                    )
+                outputs = drawing(code.run, *args)
+            if not nodes:
+                return outputs, None
+            node = nodes[0]
+            if watch:
+                node.register_prehook(watch.check)
+            if rerun:
+                rerun.attach(node)
+                if room and may_drop:
+                    room.lend(rerun)
                 else:
-                    outputs = run(*args)
-            node = nodes[0] if nodes else None
-            if offloader and node is not None:
+                    rerun.drop_saved()
+            if offloader:
                 slots = [held.slot for held in stand_ins.values()]
-                if not reruns:
+                if not rerun:
                     slots = offloader.hold_saved(stage, node, args, outputs)
-                offload = graph.offloads.get(number, Offload()) if keeps_saved else None
+                offload = graph.offloads.get(number, Offload()) if is_planned else None
                 offloader.after_forward(stage.id, node, slots, offload)
             return outputs, node
 
         if tracker is None:
             outputs, node = forward()
         else:
-            predicted = plan.phase_bytes if within(sizes, version.sizes) else None
-            is_warm = (version.token, number) in self._warm
-            call = Call(stage.id, volume(sizes), predicted, is_warm, plan.is_lowest)
+            call = Call(
+                stage.id,
+                volume(sizes),
+                plan.phase_bytes if within(sizes, version.sizes) else None,
+                (version.token, number) in self._warm,
+                plan.is_lowest,
+                stage.needs(version, sizes),
+                may_drop,
+            )
             self.compiled_flops += 0 if call.is_replay else stage.forward_flops
             outputs, node = tracker.run_forward(call, args, forward)
         if node is not None and not (has_saved_tensors_hooks() and in_backward()):
             self._await_backward(stage.id, node, (version.token, number))
         return outputs
+
+    def _is_too_short_for(self, needs: PhaseBytes) -> bool:
+        """Eager code may have made something since forward, and hold it still."""
+        if not (self.tracker and self.tracker.room and self.tracker.is_open):
+            return False
+        total_bytes = self.tracker.storages.live_bytes + needs.peak_bytes
+        return total_bytes > self.tracker.room.limit_bytes
 
     def _await_backward(self, stage: StageId, node: Any, code: tuple[str, int]) -> None:
         self._pending[stage] += 1

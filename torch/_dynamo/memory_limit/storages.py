@@ -55,6 +55,16 @@ class Snapshot(NamedTuple):
     # Later than that of any entry by then.
     serial: int = 0
 
+    def grown_to(self, nbytes: int) -> Snapshot:
+        """As a larger batch would have it, in a step that was not tracked."""
+        fixed = *LASTING, Use.GRADIENTS, Use.UPDATE
+        parts = {use: n for use, n in (+self.bytes_of).items() if use not in fixed}
+        bytes_of, total_bytes = self.bytes_of.copy(), sum(parts.values())
+        for use, own_bytes in parts.items():
+            bytes_of[use] += (nbytes - self.nbytes) * own_bytes // total_bytes
+        bytes_of[Use.EAGER] += nbytes - bytes_of.total()
+        return Snapshot(nbytes, bytes_of)
+
 
 def is_plain(value: object) -> bool:
     """Whether it is a tensor that is no parameter, and no subclass."""
@@ -116,19 +126,29 @@ class LiveStorages:
             if entry.owner not in (Use.WEIGHTS, Use.OPTIMIZER):
                 self.hand_over(entry, Use.OTHER)
         if (stats := allocator.statistics(self.device)) is None:
-            self._scan_heap()
+            gc.collect()
+            self.meet(self.scan_heap(), Use.OTHER)
         self.refresh()
         if stats:
             self._add_unmet(max(stats.allocated_bytes - self.live_bytes, 0))
             self.agree_with(stats.allocated_bytes)
         self.assign_state()
 
-    def _scan_heap(self) -> None:
-        gc.collect()
+    def scan_heap(self) -> list[Any]:
+        """Take note of all optimizers, and return all tensors."""
         wanted = torch.Tensor, torch.optim.Optimizer
         found = [x for x in gc.get_objects() if issubclass(type(x), wanted)]
         self.optimizers.update(x for x in found if not isinstance(x, torch.Tensor))
-        self.meet(found, Use.OTHER)
+        return found
+
+    @property
+    def expects_state(self) -> bool:
+        """Whether an optimizer has yet to make its state."""
+        return any(
+            not getattr(own, "state", None)
+            and (type(own) is not torch.optim.SGD or own.defaults["momentum"])
+            for own in self.optimizers
+        )
 
     def meet(self, values: Iterable[Any], owner: Use) -> None:
         """Take note of tensors that exist already. Those that are new are ``owner``'s."""

@@ -38,6 +38,7 @@ from .trace import BaseBytes, Point, Trace
 if TYPE_CHECKING:
     from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 
+    from .room import Room
     from .storages import Entry, LiveStorages
     from .trace import StageId
 
@@ -64,6 +65,9 @@ class Call:
     # Whether its kernels have run before. A first run may tune them.
     is_warm: bool
     is_lean: bool = False
+    # The most that it is expected to take, and whether it can give up what it has saved.
+    needs: PhaseBytes = PhaseBytes(0, 0, 0)
+    may_drop: bool = False
     # Whether hooks take what it saves, and whether checkpoint() runs it to restore that.
     is_hooked: bool = dataclasses.field(init=False)
     is_replay: bool = dataclasses.field(init=False)
@@ -121,6 +125,7 @@ class _Mode(TorchDispatchMode):
         if is_op and any(map(is_wrapper, types)):
             return NotImplemented  # Its ops on the inner tensors come here in turn.
         operands, ceiling = (*args, *kwargs.values()), self._tracker.ceiling
+        workspace_bytes = self._tracker.before_op(func, args, kwargs) if is_op else 0
         if (
             ceiling.is_lowered
             and is_op
@@ -131,7 +136,7 @@ class _Mode(TorchDispatchMode):
             result = ceiling.call(lambda: func(*args, **kwargs), is_random)
         else:
             result = func(*args, **kwargs)
-        self._tracker.ran(func, operands, result)
+        self._tracker.ran(func, operands, result, workspace_bytes)
         return result
 
 
@@ -147,6 +152,8 @@ class Tracker:
     ) -> None:
         self.ceiling, self._feeding, self._offloads = ceiling, feeding, offloads
         self.inputs = InputUses()
+        # Without it, no eager op is looked at before it runs.
+        self.room: Room | None = None
         self.trained = False
         self.eager_flops = 0
         # The stages that ran again in backward, as under checkpoint().
@@ -159,7 +166,7 @@ class Tracker:
         self.peak_is_lean = True
         self.largest_eager: WholeTensor | None = None
 
-        self._is_open = self._in_backward = self._in_optimizer = False
+        self.is_open = self._in_backward = self._in_optimizer = False
         self._in_inference = False
         self._pending: dict[Call, None] = {}
         self._running: Call | None = None
@@ -197,7 +204,7 @@ class Tracker:
 
     @contextlib.contextmanager
     def tracking(self) -> Iterator[None]:
-        self._is_open = True
+        self.is_open = True
         try:
             with (
                 _Mode(self),
@@ -208,7 +215,7 @@ class Tracker:
             self._end()
             self.storages.assign_state()
         finally:
-            self._is_open = False
+            self.is_open = False
             self._pending.clear()
             self._producers.clear()
 
@@ -254,7 +261,19 @@ class Tracker:
             sum(storages.bytes_of[u] for u in LASTING) - before_bytes
         )
 
-    def ran(self, op: Any, operands: Sequence[Any], result: Any) -> None:
+    def make_room(self, nbytes: int) -> None:
+        if self.room:
+            self.room.make(self.storages.live_bytes + nbytes)
+
+    def before_op(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> int:
+        """Return the workspace that an eager op is about to take, and no tensor shows."""
+        if self.room is None or self._running or self._in_inference:
+            return 0
+        return self.room.before_op(op, args, kwargs, self.storages.live_bytes)
+
+    def ran(
+        self, op: Any, operands: Sequence[Any], result: Any, workspace_bytes: int
+    ) -> None:
         if in_backward():
             self.trained = True
         elif op in _HEAVY_OPS and not self._running and torch.is_grad_enabled():
@@ -265,6 +284,13 @@ class Tracker:
         if is_eager and is_plain(result) and not in_backward():
             self._note_eager(result)
         self._allocated([result])
+        if workspace_bytes:
+            self._observe_beside(workspace_bytes)
+
+    def _observe_beside(self, nbytes: int) -> None:
+        self.storages.reserve(nbytes)
+        self._observe(self.storages.live_bytes)
+        self.storages.reserve(-nbytes)
 
     def _note_eager(self, tensor: torch.Tensor) -> None:
         most_bytes = self.largest_eager.nbytes if self.largest_eager else 0
@@ -283,9 +309,8 @@ class Tracker:
         if self._running:
             return run(*args)
         self.storages.meet(args, Use.EAGER)
-        self.storages.reserve(predicted_bytes)
-        self._observe(self.storages.live_bytes)
-        self.storages.reserve(-predicted_bytes)
+        self.make_room(predicted_bytes)
+        self._observe_beside(predicted_bytes)
         self._in_inference = True
         try:
             outputs = run(*args)
@@ -320,6 +345,7 @@ class Tracker:
             call.inputs = self.made_in_step(args)
         self.inputs.note_call(call.stage, call.volume, call.inputs, call.is_hooked)
         self._end()
+        self.make_room(call.needs.forward_bytes)
         self._begin(call)
         outputs, node = (), None
         try:
@@ -393,17 +419,23 @@ class Tracker:
         return self._end()
 
     def _before_backward(self, call: Call) -> None:
-        if self._is_open:
+        if self.is_open:
             self.trained = True
             self._end()
             self._pending.pop(call, None)
-            self.inputs.note_backward(call.inputs)
+            saved_bytes = sum(entry.nbytes for entry in call.saved)
+            self.make_room(call.needs.backward_bytes - saved_bytes)
+            if call.may_drop:
+                call.saved_bytes = sum(entry.nbytes for entry in call.saved)
+            # A call that has dropped nothing holds its inputs itself.
+            if not (call.may_drop and self.room and self.room.is_left):
+                self.inputs.note_backward(call.inputs)
             self._begin(call, is_backward=True)
 
     def _after_backward(
         self, call: Call, gradients: Sequence[Any], of_weight: list[bool]
     ) -> None:
-        if not self._is_open or self._running is not call:
+        if not self.is_open or self._running is not call:
             return
         self._allocated(gradients)
         weights = (g for g, own in zip(gradients, of_weight) if own)

@@ -18,7 +18,6 @@ import math
 from dataclasses import replace
 from typing import Any, TYPE_CHECKING
 
-import torch
 import torch.distributed as dist
 from torch._dispatch.python import no_python_dispatcher
 from torch._subclasses.fake_tensor import unset_fake_temporarily
@@ -66,27 +65,12 @@ class Ranks:
             return cls(_world_size(), compile_time_group())
         return cls()
 
-    @classmethod
-    def of_job(cls) -> Ranks:
-        """A group of its own keeps these calls apart from the model's, and off the device."""
-        if _world_size() > 1 and dist.get_backend() != "fake":
-            return cls(_world_size(), dist.new_group(backend="gloo"))
-        return cls()
-
     def gather(self, value: Any) -> list[Any]:
         values = [value] * self.count
         if self.count > 1:
             with outside_tracing():
                 dist.all_gather_object(values, value, self._group)
         return values
-
-    def any(self, *flags: bool) -> list[bool]:
-        """Cheaper than ``gather``. The group must take tensors on the host."""
-        if self.count == 1:
-            return list(flags)
-        votes = torch.tensor(flags, dtype=torch.uint8, device="cpu")
-        dist.all_reduce(votes, dist.ReduceOp.MAX, self._group)
-        return list(map(bool, votes.tolist()))
 
     def first_message(self, own: str | None) -> str | None:
         """``own``, or else that of the lowest rank that has one."""

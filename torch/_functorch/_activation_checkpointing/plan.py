@@ -100,6 +100,10 @@ class PlanSpec:
     saved_sizes: tuple[int, ...] = field(default=(), compare=False)
     saved_by_module: tuple[tuple[str, int], ...] = field(default=(), compare=False)
 
+    @property
+    def is_default(self) -> bool:
+        return self.saved is None and not self.tiling
+
     def gives_code_of(self, other: PlanSpec) -> bool:
         """Without tiles, the sizes that a plan was made for leave no mark on its code."""
         return self == (other if self.tiling else replace(other, sizes=self.sizes))

@@ -31,3 +31,27 @@ def announces_node(forward: Callable[..., Any]) -> Callable[..., Any]:
         return forward(ctx, *args)
 
     return announcing
+
+
+def has_replaceable_backward(function: Any) -> Any:
+    """Decorate an autograd function, so that ``replace_backward`` takes its nodes."""
+    own = function.backward
+
+    @functools.wraps(own)
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        with getattr(ctx, "_replacement", contextlib.nullcontext)(ctx) as node:
+            run = own if node is ctx else node._forward_cls.backward
+            return run(node, *gradients)
+
+    function.backward = staticmethod(backward)
+    return function
+
+
+def replace_backward(
+    node: Any, replacement: Callable[[Any], contextlib.AbstractContextManager[Any]]
+) -> None:
+    """
+    Have ``node`` run the backward of the node that ``replacement(node)`` gives, when its
+    turn comes. That must be of a function with the same inputs and outputs.
+    """
+    node._replacement = replacement

@@ -124,8 +124,8 @@ class _Code:
 
 def _spans(problem: Problem, spec: PlanSpec) -> tuple[list[Span], list[Span]]:
     plan = plan_on(problem, spec)
-    is_default = spec.saved is None and not spec.tiling
-    graph = problem.default_buffers if is_default else (plan.draft or problem).buffers
+    planned = plan.draft or problem
+    graph = problem.default_buffers if spec.is_default else planned.buffers
 
     def workspaces(op: Op) -> Iterator[int]:
         """A loop's is many buffers, which fit into smaller free blocks than one would."""

@@ -141,6 +141,7 @@ class DryRun(Controller):
         super().__init__(_CPU, lambda _: limit_bytes, False, host_bytes)
         self._fake_storages = _Storages(training.world, card_bytes)
         self._storages: LiveStorages = self._fake_storages
+        self._storages.scan_heap()
         self._link = _Link(host_bytes) if host_bytes else None
 
     def _take_step(self) -> None:
@@ -169,8 +170,8 @@ class DryRun(Controller):
             self._take_step()
         return self.peak  # type: ignore[return-value]
 
-    def _review(self, step: Step, tracker: Tracker, *stats: Any) -> str | None:  # type: ignore[override]
-        refusal = super()._review(step, tracker, *stats)
+    def _judge(self, step: Step, tracker: Tracker) -> str | None:
+        refusal = super()._judge(step, tracker)
         if self.steps == 1 or refusal:
             self.peak = with_optimizer_state(tracker)
         return refusal

@@ -1,0 +1,66 @@
+# Owner(s): ["module: functorch"]
+"""What a limit leaves to a caching allocator, and what it says of that."""
+
+import re
+
+from ac_common_limit import MemoryLimitTestCase, Model, tokens
+
+import torch
+from torch.testing._internal.common_device_type import instantiate_device_type_tests
+from torch.testing._internal.common_utils import run_tests
+from torch.utils.memory_limit import MemoryLimit
+
+
+MiB, GiB = 2**20, 2**30
+
+
+def row(limit, name):
+    found = re.search(rf"{name} +([\d.]+) (\w+)", str(limit))
+    units = {"B": 1, "KiB": 2**10, "MiB": MiB, "GiB": GiB}
+    return float(found[1]) * units[found[2]] if found else 0
+
+
+class TestAllocator(MemoryLimitTestCase):
+    def step(self, model, limit, length, before=lambda: None):
+        with limit:
+            before()
+            model(tokens(length, self.get_primary_device())).backward()
+            model.zero_grad()
+
+    def test_room_that_only_the_first_steps_needed_is_given_back(self, device):
+        model, limit = Model(depth=2).to(device), MemoryLimit(4 * GiB)
+        model.compile(backend="aot_eager")
+
+        def leave_free_blocks():
+            """Each belongs to a stream that the step does not run on."""
+            for _ in range(4):
+                with torch.cuda.stream(torch.cuda.Stream(device)):
+                    torch.empty(GiB // 4, dtype=torch.uint8, device=device)
+
+        self.step(model, limit, 2**17)
+        self.step(model, limit, 2**17, leave_free_blocks)
+        self.assertGreater(row(limit, "left for the allocator"), 0.9 * GiB)
+        for _ in range(2):
+            self.step(model, limit, 2**17)
+        self.assertTrue(limit.settled)
+        self.assertLess(row(limit, "left for the allocator"), 0.4 * GiB)
+
+    def test_a_longer_batch_that_is_not_tracked_is_booked_as_activations(self, device):
+        model, limit = Model(depth=2).to(device), MemoryLimit(8 * GiB)
+        model.compile(backend="aot_eager", dynamic=True)
+        torch.cuda.reset_peak_memory_stats(device)
+        for length in (2**18, 2**15, 2**15, 2**15):
+            self.step(model, limit, length)
+        self.assertTrue(limit.settled)
+        torch.cuda.reset_peak_memory_stats(device)
+        self.step(model, limit, 2**18)
+        self.assertEqual(limit.peak_bytes, torch.cuda.max_memory_allocated(device))
+        self.assertGreater(row(limit, "activations"), limit.peak_bytes / 2)
+        self.assertLess(row(limit, "workspaces and rounding"), 100 * MiB)
+
+
+instantiate_device_type_tests(TestAllocator, globals(), only_for="cuda")
+
+
+if __name__ == "__main__":
+    run_tests()

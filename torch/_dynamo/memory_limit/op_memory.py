@@ -1,0 +1,103 @@
+"""What an op of eager code is about to allocate: its results, and its kernel's workspace."""
+
+from __future__ import annotations
+
+import logging
+from typing import Any, NamedTuple, TYPE_CHECKING
+
+import torch
+from torch import fx
+from torch._functorch._activation_checkpointing.analysis.ops import tensor_bytes
+from torch._functorch._activation_checkpointing.memory.backend import BackendModel
+from torch._functorch._activation_checkpointing.memory.workspace import WorkspaceProbe
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+
+if TYPE_CHECKING:
+    from collections.abc import Hashable, Sequence
+
+
+log = logging.getLogger(__name__)
+
+
+class OpBytes(NamedTuple):
+    result_bytes: int = 0
+    workspace_bytes: int = 0
+
+
+def _describe(value: Any) -> Hashable:
+    if isinstance(value, torch.Tensor):
+        return value.shape, value.stride(), value.dtype, value.device
+    # A learning rate differs from step to step, and changes no size.
+    return float if isinstance(value, float) else str(value)
+
+
+class OpMemory:
+    """Runs each distinct op on fake tensors, and asks a probe about its workspace."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._mode = device, FakeTensorMode()
+        self._probe = WorkspaceProbe(0)
+        # The CPU has no statistics. Elsewhere a probe would empty the allocator's cache.
+        self._backend = BackendModel().using(
+            probe=self._probe if device.type == "cpu" else None
+        )
+        self._known: dict[Hashable, OpBytes] = {}
+
+    def of(
+        self,
+        op: torch._ops.OpOverload,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        headroom_bytes: int,
+    ) -> OpBytes:
+        """A probe may allocate ``headroom_bytes``."""
+        leaves = tree_leaves((args, kwargs))
+        tensors = [x for x in leaves if isinstance(x, torch.Tensor)]
+        is_dense = all(x.layout == torch.strided and not x.is_nested for x in tensors)
+        if op.is_view or not is_dense:
+            return OpBytes()
+        # For a custom op, and for a result whose size data decides.
+        guess = OpBytes(sum(map(tensor_bytes, tensors)) * (not op._schema.is_mutable))
+        if op.namespace != "aten":
+            return guess
+        if (key := (op, *kwargs, *map(_describe, leaves))) not in self._known:
+            self._probe.headroom_bytes = headroom_bytes
+            try:
+                with _disable_current_modes(), torch._C.DisableTorchFunction():
+                    self._known[key] = self._bytes(self._as_node(op, args, kwargs))
+            except (
+                Exception
+            ):  # Not every op runs on fake tensors, and none must fail here.
+                log.debug("The memory of %s is guessed", op, exc_info=True)
+                self._known[key] = guess
+        return self._known[key]
+
+    def _as_node(self, op: Any, args: Any, kwargs: Any) -> fx.Node:
+        graph = fx.Graph()
+
+        def operand(x: torch.Tensor) -> fx.Node:
+            node = graph.placeholder("x")
+            node.meta["val"] = torch.empty_strided(
+                x.shape, x.stride(), dtype=x.dtype, device=x.device
+            )
+            return node
+
+        with self._mode:
+            operands = tree_map_only(torch.Tensor, operand, (args, kwargs))
+            values: Any = fx.map_arg(operands, lambda x: x.meta["val"])
+            node = graph.call_function(op, *operands)
+            node.meta["val"] = op(*values[0], **values[1])
+        return node
+
+    def _bytes(self, node: fx.Node) -> OpBytes:
+        results = [x for x in tree_leaves(node.meta["val"]) if torch.is_tensor(x)]
+        if not any(x.device == self._device for x in results):
+            return OpBytes()
+        is_new = not node.target._schema.is_mutable  # type: ignore[union-attr]
+        return OpBytes(
+            is_new * sum(map(tensor_bytes, results)),
+            self._backend.workspace_bytes(node),
+        )

@@ -1,0 +1,216 @@
+"""
+Notices a write to an input that backward computes from again.
+
+Eager mode and the default plan save what forward made of an input, so the caller may
+change that input before backward, as an EMA teacher's update does. A plan that recomputes
+would take the new values. No version counter shows a write through ``.data``, so each such
+input is summed in forward and again in backward.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import re
+import weakref
+from typing import Any, TYPE_CHECKING
+
+import torch
+from torch._functorch._activation_checkpointing.analysis.names import describe_tensor
+from torch._functorch._activation_checkpointing.analysis.values import (
+    aliased_input,
+    backward_needs,
+    forward_ops,
+    is_tensor,
+    LOOP,
+    storage_root,
+)
+from torch._functorch._activation_checkpointing.apply import plan_on
+from torch._functorch._activation_checkpointing.safety.rewrites import (
+    find_mutated_inputs,
+)
+from torch._functorch._aot_autograd.descriptors import (
+    PlainAOTInput,
+    SubclassGetAttrAOTInput,
+)
+from torch.fx.experimental.proxy_tensor import is_sym_node
+from torch.utils._python_dispatch import (
+    _disable_current_modes,
+    is_traceable_wrapper_subclass,
+)
+
+
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Iterator, Sequence
+
+    from torch import fx
+    from torch._functorch._activation_checkpointing.plan import PlanSpec
+    from torch._functorch._activation_checkpointing.problem import Problem
+
+
+_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+# The sums of so many slices also show most writes that only move elements about.
+_SLICES = 16
+# Parts of Dynamo's names that say how it reached a tensor.
+_NOISE = re.compile(r"[LG]|__\w+|_(modules|parameters|buffers|orig_mod)|cell_contents")
+
+# By backward pass, the comparisons that wait for its end, each with a tensor's name.
+_pending: dict[int, list[tuple[torch.Tensor, torch.Tensor, str]]] = {}
+
+
+def positions_of(inputs: Iterable[fx.Node]) -> tuple[int, ...]:
+    """Among a graph's arguments, those of these inputs of its joint graph."""
+    positions = {}
+    for node in filter(is_tensor, inputs):
+        desc: Any = node.meta.get("desc")
+        while isinstance(desc, SubclassGetAttrAOTInput):
+            desc = desc.base
+        if isinstance(desc, PlainAOTInput):
+            positions[desc.idx] = None
+    return tuple(positions)
+
+
+def reread_inputs(problem: Problem, spec: PlanSpec) -> tuple[int, ...]:
+    """The arguments that backward computes forward's values from, and has no copy of."""
+    if spec.is_default:
+        return ()
+    plan = plan_on(problem, spec)
+    planned = plan.draft or problem
+    info = planned.node_info
+    read = dict.fromkeys(
+        storage_root(operand)
+        for node in backward_needs(info, plan.saved).computed
+        if (forward_ops(node, info) or LOOP in node.meta)
+        and not (aliased_input(node) or is_sym_node(node))
+        for operand in node.all_input_nodes
+    )
+    copied = find_mutated_inputs(planned.joint_graph, info)
+    return positions_of(x for x in info.inputs if x in read and x not in copied)
+
+
+def input_names(gm: fx.GraphModule) -> list[str]:
+    """As the user's code reaches them, or as Dynamo named what an earlier stage made."""
+
+    def name(node: fx.Node) -> str:
+        path = getattr(getattr(node, "_dynamo_source", None), "name", node.name)
+        return ".".join(x for x in re.findall(r"\w+", path) if not _NOISE.fullmatch(x))
+
+    return list(map(name, gm.graph.find_nodes(op="placeholder")))
+
+
+def checksum(tensor: torch.Tensor) -> torch.Tensor:
+    """It reads once and copies nothing. Integers wrap around, in any order of adding."""
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor)
+    tensor = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride)[::-1])
+    width = tensor.element_size()
+    if tensor.is_contiguous():
+        width = math.gcd(tensor.nbytes, tensor.storage_offset() * width, 8)
+        words = tensor.as_strided([tensor.numel()], [1]).view(_WORDS[width])
+        words = words.view(math.gcd(len(words), _SLICES), -1)
+    else:
+        words = tensor.view(_WORDS[width])[None]
+    return words.sum([*range(1, words.dim())], dtype=words.dtype).view(torch.uint8)
+
+
+def _plain_parts(value: Any) -> Iterator[torch.Tensor]:
+    if is_traceable_wrapper_subclass(value):
+        for name in value.__tensor_flatten__()[0]:
+            yield from _plain_parts(getattr(value, name))
+    elif (
+        isinstance(value, torch.Tensor)
+        and not torch._C._dispatch_keys(value).has(torch._C.DispatchKey.Python)
+        and value.layout == torch.strided
+        and not (value.is_meta or value.is_nested or value.is_quantized)
+        and value.numel()
+    ):
+        yield value
+
+
+def _message(name: str) -> str:
+    return (
+        f"MemoryLimit: {name} was modified by an inplace operation between a compiled "
+        "graph's forward and its backward. To keep to the limit, that backward computes "
+        "from it again, so its gradients would be wrong. Make the write after backward, "
+        "or out of place (x = x + y), or give the graph a clone, or raise the limit "
+        "until nothing is recomputed."
+    )
+
+
+class _Watched:
+    """It keeps no activation alive, as one may be on its way to the host."""
+
+    def __init__(self, tensor: torch.Tensor, name: str) -> None:
+        self.name = f"{name} ({describe_tensor(tensor)})"
+        # An assignment to a weight's .data gives it another storage.
+        self._weight = tensor if isinstance(tensor, torch.nn.Parameter) else None
+        self._storage = weakref.ref(tensor.untyped_storage())
+        self._view = tensor.storage_offset(), tensor.size(), tensor.stride()
+        # It shares the tensor's version counter and none of its bytes.
+        self._witness = tensor.detach()
+        self._witness.data = tensor.new_empty(0)
+        self._version = None if tensor.is_inference() else tensor._version
+        self.first_sum: Any = self.sum()
+
+    @property
+    def has_new_version(self) -> bool:
+        return self._version is not None and self._witness._version != self._version
+
+    def sum(self) -> torch.Tensor | None:
+        """None if it has been freed, and so cannot have been written."""
+        if self._weight is not None:
+            has_bytes = self._weight.untyped_storage().nbytes()
+            return checksum(self._weight) if has_bytes else None
+        if (storage := self._storage()) is None or not storage.nbytes():
+            return None
+        return checksum(self._witness.new_empty(0).set_(storage, *self._view))
+
+
+@contextlib.contextmanager
+def _unseen() -> Iterator[None]:
+    """These ops are no part of the user's step."""
+    with torch.no_grad(), _disable_current_modes(), torch._C.DisableTorchFunction():
+        yield
+
+
+class Watch:
+    """Of some arguments of one call. Make it before forward, and ``check`` in backward."""
+
+    def __init__(
+        self, args: Sequence[Any], positions: Iterable[int], names: Sequence[str]
+    ) -> None:
+        with _unseen():
+            self._watched = [
+                _Watched(part, names[i])
+                for i in positions
+                for part in _plain_parts(args[i])
+            ]
+
+    def check(self, *_: Any) -> None:
+        """Sums are compared when all of backward is queued, so the host waits once."""
+        sums = []
+        with _unseen():
+            for own in self._watched:
+                if own.has_new_version:
+                    raise RuntimeError(_message(own.name))
+                if (later := own.sum()) is not None:
+                    sums.append((own.first_sum, later, own.name))
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
+            self._watched = []
+        if (task := torch._C._current_graph_task_id()) not in _pending:
+            compare = functools.partial(_compare, _pending.setdefault(task, []))
+            weakref.finalize(compare, _pending.pop, task)
+            torch.autograd.Variable._execution_engine.queue_callback(compare)
+        _pending[task] += sums
+
+
+def _compare(sums: list[tuple[torch.Tensor, torch.Tensor, str]]) -> None:
+    def differs(pairs: Sequence[Any]) -> bool:
+        first, later = (torch.cat([pair[i] for pair in pairs]) for i in (0, 1))
+        return first.shape != later.shape or bool((first != later).any())
+
+    with _unseen():
+        for device in {first.device for first, *_ in sums}:
+            if differs(own := [x for x in sums if x[0].device == device]):
+                raise RuntimeError(_message(next(x[2] for x in own if differs([x]))))
