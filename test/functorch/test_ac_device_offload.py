@@ -1,5 +1,7 @@
 # Owner(s): ["module: functorch"]
 import contextlib
+import itertools
+import weakref
 from collections import Counter, defaultdict
 from unittest import mock
 
@@ -7,7 +9,7 @@ from ac_common import needs_values
 from ac_common_limit import MemoryLimitTestCase, Model, train
 
 import torch
-from torch._dynamo.memory_limit.link import Slot
+from torch._dynamo.memory_limit.link import Link, Slot
 from torch._functorch import config
 from torch._functorch._activation_checkpointing import cards
 from torch._functorch._activation_checkpointing.device import describe_device
@@ -39,6 +41,21 @@ def compiled(device, per_layer=True, backend="aot_eager"):
     return model
 
 
+def new_streams(count):
+    return [torch.cuda.Stream() for _ in range(count)]
+
+
+def device_frees():
+    return torch.cuda.memory_stats_as_nested_dict()["num_device_free"]
+
+
+def owner_of(address):
+    """The stream whose block is at that address."""
+    for segment in torch.cuda.memory_snapshot():
+        if address - segment["address"] in range(segment["total_size"]):
+            return segment["stream"]
+
+
 class Races(TorchDispatchMode):
     """
     Finds two ops on the same bytes, of which one writes, that no event puts in order. It goes
@@ -53,7 +70,7 @@ class Races(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.found, self.copies = [], 0
+        self.found, self.copies, self._frees = [], 0, device_frees()
         # By stream: how many ops of each stream it has waited for, and what its own touched.
         self._clocks, self._accesses = defaultdict(Counter), defaultdict(list)
 
@@ -67,9 +84,31 @@ class Races(TorchDispatchMode):
             self._clocks[stream.cuda_stream] |= event.clock
             real_wait(event, stream)
 
+        def record_stream(x, stream):
+            start, storage = x.data_ptr(), x.untyped_storage()
+            if stream.cuda_stream != owner_of(start):
+                block = start, start + storage.nbytes()
+                weakref.finalize(storage, self._retire, stream.cuda_stream, *block)
+            real_record_stream(x, stream)
+
         real_record, real_wait = torch.cuda.Event.record, torch.cuda.Event.wait
-        with mock.patch.multiple(torch.cuda.Event, record=record, wait=wait), self:
+        real_record_stream = torch.Tensor.record_stream
+        with (
+            mock.patch.multiple(torch.cuda.Event, record=record, wait=wait),
+            mock.patch.object(torch.Tensor, "record_stream", record_stream),
+            self,
+        ):
             yield
+
+    def _retire(self, recorded, start, stop):
+        """The allocator holds a freed block until a recorded stream has got this far."""
+        for stream, accesses in self._accesses.items():
+            done = self._clocks[recorded][stream]
+            accesses[:] = [
+                (count, name, low, high, wrote)
+                for count, name, low, high, wrote in accesses
+                if count > done or low < start or high > stop
+            ]
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
@@ -98,6 +137,9 @@ class Races(TorchDispatchMode):
                 if count <= clock[stream]:
                     break
                 if low < stop and start < high and (writes or wrote):
+                    if self._frees != (frees := device_frees()):
+                        self._frees = frees  # The driver has waited for all streams.
+                        return self._accesses.clear()
                     self.found.append((other, name))
 
 
@@ -146,6 +188,63 @@ class TestOffload(MemoryLimitTestCase):
         for method in ("send", "release", "fetch", "storage"):
             with self.subTest(method), skipping_the_wait_in(method):
                 self.assertTrue(races())
+
+    @parametrize("is_read", [False, True])
+    def test_copies_are_ordered_whichever_streams_use_a_tensor(self, device, is_read):
+        link, streams = Link(torch.device(device), GiB), new_streams(2)
+
+        def reuse_free_blocks():
+            for stream in streams:
+                with stream:
+                    torch.ones(LENGTH, device=device)
+
+        for order in itertools.product(streams, repeat=5):
+            maker, sender, fetcher, *readers = order
+            with (races := Races()).watching():
+                with maker:
+                    x = torch.ones(LENGTH, device=device)
+                sender.wait_stream(maker)
+                with sender:
+                    held = link.hold(x)
+                    x.sum()
+                    held.slot.send()
+                del x
+                held.slot.release()
+                reuse_free_blocks()
+                with fetcher:
+                    held.slot.fetch()
+                for reader in readers if is_read else ():
+                    with reader:
+                        held().sum()
+                del held
+                reuse_free_blocks()
+            torch.cuda.synchronize()
+            self.assertGreaterEqual(races.copies, 2)
+            self.assertEqual(races.found, [], f"{list(map(streams.index, order))}")
+
+    @config.patch(activation_memory_tiling=False)
+    def test_copies_are_ordered_for_towers_on_two_streams(self, device):
+        layers, streams = compiled(device).layers, new_streams(2)
+        x = torch.ones(LENGTH, 32, device=device)
+        limit = MemoryLimit(LIMIT, host="8GiB")
+
+        def step():
+            towers = [x, x]
+            with limit:
+                for index, layer in enumerate(layers):
+                    with streams[index % 2]:
+                        towers[index % 2] = layer(towers[index % 2])
+                # No gradient crosses streams, since Races misses autograd's own events.
+                torch.autograd.backward(towers, [x, x])
+
+        for _ in range(3):
+            step()
+        torch.cuda.synchronize()
+        with (races := Races()).watching():
+            for _ in range(2):
+                step()
+        self.assertGreater(races.copies, DEPTH // 2)
+        self.assertEqual(races.found, [])
 
     @config.patch(activation_memory_tiling=False)
     @parametrize("per_layer", [False, True])

@@ -2,9 +2,12 @@
 Moves tensors to host memory and back, on a stream of its own. It copies whole storages, so
 views and strides come back as they were.
 
-The device's memory belongs to the compute stream throughout. A copy waits for what that
-stream has been given, and the stream waits for the copy before the memory is read or freed.
-``record_stream`` would free it at a time that no plan can foresee.
+The device's memory belongs to compute streams throughout. A copy waits for what the stream
+that sent the tensor has been given, and that stream waits for the copy before the memory is
+freed. ``record_stream`` on the link's stream would free it at a time that no plan can foresee.
+
+A tensor comes back into a block of the stream that sent it, where its backward will run.
+Any other stream that reads it waits for the copy too, and is recorded with the allocator.
 """
 
 from __future__ import annotations
@@ -13,6 +16,7 @@ import weakref
 from typing import Any, TYPE_CHECKING
 
 import torch
+from torch.utils._mode_utils import no_dispatch
 from .host_pool import as_bytes, HostPool
 from .storages import is_plain
 
@@ -48,10 +52,23 @@ class Link:
         slot = self._slots.get(storage._cdata)
         if slot is None or not slot.stands_for(storage, tensor._version):
             slot = self._slots[storage._cdata] = Slot(self, storage, tensor._version)
+        self.record_reader(storage)
         return Held(slot, tensor, is_checked)
 
     def current_stream(self) -> Any:
         return self._module.current_stream(self.device)
+
+    def on_stream(self, stream: Any) -> Any:
+        return self._module.stream(stream)
+
+    def record_reader(self, storage: torch.UntypedStorage) -> None:
+        """
+        Once it is freed, have its block wait for the current stream. The allocator ignores
+        this for the stream that owns the block, which only it knows.
+        """
+        if self.device.type != "cpu":
+            with no_dispatch():  # By its schema, a mode would take it for a write.
+                as_bytes(storage).record_stream(self.current_stream())
 
     def copy(
         self, storage: torch.UntypedStorage, extents: Extents, to_host: bool
@@ -60,7 +77,7 @@ class Link:
         parts = self.pool.parts(extents)
         pieces = as_bytes(storage).split([len(part) for part in parts])
         self._stream.wait_stream(self.current_stream())
-        with self._module.stream(self._stream):
+        with self.on_stream(self._stream):
             for pair in zip(parts, pieces):
                 target, source = pair if to_host else reversed(pair)
                 target.copy_(source, non_blocking=True)
@@ -76,11 +93,13 @@ class Slot:
         self._storage: torch.UntypedStorage | None = storage
         self._original = weakref.ref(storage)
         self._extents: Extents | None = None
-        # The stream that owns the device's memory, and the event of a copy in flight.
-        self._copy: tuple[Any, Any] | None = None
+        # The stream that sent it.
+        self._sender: Any = None
+        # The event of the latest copy, and the streams that have waited for it.
+        self._copy: tuple[Any, set[Any]] | None = None
 
     def __del__(self) -> None:
-        self._wait()
+        self.release()
         self._link.pool.give_back(self._extents or [])
 
     def stands_for(self, storage: torch.UntypedStorage, version: int) -> bool:
@@ -91,13 +110,14 @@ class Slot:
         if self._extents is None and self._storage is not None:
             self._extents = self._link.pool.take(self.nbytes)
             if self._extents:
+                self._sender = self._link.current_stream()
                 self._start_copy(to_host=True)
 
     def release(self) -> torch.UntypedStorage | None:
         """Let go of the device's bytes if the host has them, and return them."""
-        if self._extents is None or self._storage is None:
+        if self._copy is None or self._storage is None:
             return None
-        self._wait()
+        self._wait(self._sender)
         storage, self._storage = self._storage, None
         return storage
 
@@ -105,27 +125,29 @@ class Slot:
         if self._storage is None:
             self._storage = self._original()  # Something else may have kept it.
         if self._storage is None:
-            empty = torch.empty(
-                self.nbytes, dtype=torch.uint8, device=self._link.device
-            )
-            self._storage = empty.untyped_storage()
-            self._start_copy(to_host=False)
+            with self._link.on_stream(self._sender):
+                empty = torch.empty(
+                    self.nbytes, dtype=torch.uint8, device=self._link.device
+                )
+                self._storage = empty.untyped_storage()
+                self._start_copy(to_host=False)
 
     def storage(self) -> Any:
         self.fetch()
-        if self._copy and self._copy[0] != (stream := self._link.current_stream()):
-            stream.wait_event(self._copy[1])
-        self._wait()
+        self._wait(self._link.current_stream())
+        self._link.record_reader(self._storage)  # type: ignore[arg-type]
         return self._storage
 
     def _start_copy(self, to_host: bool) -> None:
         event = self._link.copy(self._storage, self._extents, to_host)  # type: ignore[arg-type]
-        self._copy = self._link.current_stream(), event
+        self._copy = event, set()
 
-    def _wait(self) -> None:
+    def _wait(self, stream: Any) -> None:
         if self._copy:
-            (stream, event), self._copy = self._copy, None
-            stream.wait_event(event)
+            event, waited = self._copy
+            if stream not in waited:
+                stream.wait_event(event)
+                waited.add(stream)
 
 
 class Held:
