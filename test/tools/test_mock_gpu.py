@@ -14,6 +14,7 @@ import mock_gpu
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import sdpa_kernel, SDPBackend
 
 
 GiB = 2**30
@@ -37,6 +38,7 @@ class TestRefusals(unittest.TestCase):
             "nothing to run": [],
             "no size like": ["--memory", "24", "-c", "pass"],
             "leaves nothing": ["--memory", "100MiB", "-c", "pass"],
+            "no capability like": ["--capability", "75", "-c", "pass"],
             "invalid choice": ["--devices", "0", "-c", "pass"],
         }.items():
             with self.subTest(words):
@@ -95,14 +97,15 @@ class TestLauncher(unittest.TestCase):
             before = mock_gpu.launches()
             torch.compile(lambda x: x.sin().cos())(x)
             print(mock_gpu.launches() - before, torch.cuda.get_device_name())
+            print(*torch.cuda.get_device_capability())
             print(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") >> 30)
         """
         card = "--memory 3GiB --context 1GiB --devices 3 --attention flash"
-        card += " --name X1 --host 900GiB"
+        card += " --name X1 --host 900GiB --capability 8.6"
         attention = "ScaledDotProductFlashAttentionBackward0"
         self.assertEqual(
             self.output(*card.split(), "--skip-triton", "-c", code),
-            f"3 {2 * GiB} {3 * GiB} {attention} 1 X1 900".split(),
+            f"3 {2 * GiB} {3 * GiB} {attention} 1 X1 8 6 900".split(),
         )
 
 
@@ -156,6 +159,29 @@ class TestCard(unittest.TestCase):
         heads = y.contiguous().half()
         F.scaled_dot_product_attention(heads, heads, heads).sum().backward()
         self.assertEqual(x.grad.shape, x.shape)
+
+    def test_cudnns_attention_takes_its_workspace_in_backward(self):
+        # The queries take 256 MiB, so 512 in float32, and a float for each row takes 4.
+        for key_heads, is_dense, expected_mib in (
+            (32, True, 516),
+            (32, False, 516 + 256),
+            (8, True, 516 + 2 * 256),
+        ):
+            qkv = [
+                torch.empty(1, n, 2**15, 128, dtype=torch.half, device="cuda")
+                for n in (32, key_heads, key_heads)
+            ]
+            with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+                y = F.scaled_dot_product_attention(
+                    *(x.requires_grad_() for x in qkv), enable_gqa=True
+                )
+            gradient = y.detach() if is_dense else y.new_ones(()).expand_as(y)
+            torch.cuda.reset_peak_memory_stats()
+            before = torch.cuda.memory_allocated() + sum(x.nbytes for x in qkv)
+            with torch.no_grad():  # Autograd's thread would free the results late.
+                y.grad_fn(gradient)
+            found = torch.cuda.max_memory_allocated() - before
+            self.assertEqual(found >> 20, expected_mib)
 
     def test_atens_cublas_and_tritons_kernels_are_launched(self):
         x = torch.ones(64, 64, device="cuda")

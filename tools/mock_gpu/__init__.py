@@ -7,7 +7,8 @@ allocator and its errors, ATen's checks and temporaries, the choice of attention
 autograd's threads, and Triton's compiler and tuner. Device memory costs no RAM.
 
 No kernel runs, so every value on a device reads as zero and no time means anything.
-cuDNN's ops only allocate their results, and there is no NCCL and no CUDA graph.
+cuDNN's ops allocate their results, and only its attention takes a workspace. There is
+no NCCL and no CUDA graph.
 """
 
 import ctypes

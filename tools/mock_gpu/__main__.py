@@ -20,6 +20,12 @@ def _size(text: str) -> int:
     return int(float(match[1]) * 2 ** {"M": 20, "G": 30}[match[2]])
 
 
+def _capability(text: str) -> int:
+    if not re.fullmatch(r"[1-9]\d?\.\d", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is no capability like 7.5 or 9.0")
+    return int(text.replace(".", ""))
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "python -m mock_gpu",
@@ -47,6 +53,12 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument(
         "--name", default="", help="the name that devices report (default: an H100's)"
+    )
+    parser.add_argument(
+        "--capability",
+        type=_capability,
+        default="9.0",
+        help="the compute capability that devices report (default: %(default)s)",
     )
     parser.add_argument(
         "--devices",
@@ -89,6 +101,7 @@ def _environment(args: argparse.Namespace, folder: Path) -> dict[str, str]:
         "MOCK_GPU_CONTEXT_BYTES": str(args.context),
         "MOCK_GPU_HOST_BYTES": str(args.host),
         "MOCK_GPU_NAME": args.name,
+        "MOCK_GPU_CAPABILITY": str(args.capability),
         "MOCK_GPU_DEVICES": str(args.devices),
         "MOCK_GPU_SKIP_TRITON": str(int(args.skip_triton)),
         "PYTORCH_TEST_WITH_MOCK_GPU": "1",

@@ -20,7 +20,6 @@ enum {
   MAX_DEVICES = 16,
   HOST = -1,
   PAGE_BYTES = 2 << 20,
-  CAPABILITY = 90,
   MAX_THREADS = 1024,
   REGISTERS = 32,
 };
@@ -141,10 +140,13 @@ CUresult cuDriverGetVersion(int* version) {
   return (CUresult)cudaDriverGetVersion(version);
 }
 
+// Ten times the compute capability, as in sm_90.
+static int capability(void) {
+  return setting("MOCK_GPU_CAPABILITY");
+}
+
 static const struct cudaDeviceProp H100 = {
     .name = "NVIDIA H100 80GB HBM3",
-    .major = CAPABILITY / 10,
-    .minor = CAPABILITY % 10,
     .multiProcessorCount = 132,
     .warpSize = 32,
     .maxThreadsPerBlock = MAX_THREADS,
@@ -166,6 +168,8 @@ static const struct cudaDeviceProp H100 = {
 
 cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp* properties, int device) {
   *properties = H100;
+  properties->major = capability() / 10;
+  properties->minor = capability() % 10;
   const char* name = getenv("MOCK_GPU_NAME");
   if (name && *name) {
     strncpy(properties->name, name, sizeof properties->name - 1);
@@ -180,8 +184,8 @@ static int attribute_of_h100(CUdevice_attribute attribute) {
     return value
   switch (attribute) {
     ANSWER(CLOCK_RATE, 1980000);
-    ANSWER(COMPUTE_CAPABILITY_MAJOR, H100.major);
-    ANSWER(COMPUTE_CAPABILITY_MINOR, H100.minor);
+    ANSWER(COMPUTE_CAPABILITY_MAJOR, capability() / 10);
+    ANSWER(COMPUTE_CAPABILITY_MINOR, capability() % 10);
     ANSWER(COOPERATIVE_LAUNCH, H100.cooperativeLaunch);
     ANSWER(GLOBAL_MEMORY_BUS_WIDTH, H100.memoryBusWidth);
     ANSWER(L2_CACHE_SIZE, H100.l2CacheSize);
@@ -538,8 +542,8 @@ cudaError_t cudaFuncGetAttributes(
     struct cudaFuncAttributes* attributes,
     const void* function) {
   *attributes = (struct cudaFuncAttributes){
-      .binaryVersion = CAPABILITY,
-      .ptxVersion = CAPABILITY,
+      .binaryVersion = capability(),
+      .ptxVersion = capability(),
       .maxThreadsPerBlock = MAX_THREADS,
       .numRegs = REGISTERS,
   };

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib.abc
 import importlib.util
+import math
 import os
 import sys
 import warnings
@@ -49,13 +50,35 @@ def _allocate_results(op: Any, *args: Any, **kwargs: Any) -> Any:
         return tree_map_only(torch.Tensor, empty_like, results)
 
 
+def _attention_backward(
+    op: Any, gradient: Any, query: Any, key: Any, value: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """As ``run_cudnn_SDP_bprop`` does, it takes one block for all that cuDNN asks for."""
+    import torch
+
+    results = _allocate_results(op, gradient, query, key, value, *args, **kwargs)
+    if gradient.stride(-1) != 1:
+        gradient = gradient.contiguous()
+    # By their names in cudnn-frontend: dQ_accum, softmax_sum, dK_ and dV_fullhead.
+    parts = [(query.shape, torch.float32), (query.shape[:-1], torch.float32)]
+    for x in (key, value):
+        if x.size(1) != query.size(1):
+            parts.append(((*query.shape[:2], *x.shape[2:]), query.dtype))
+    nbytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in parts)
+    # No dispatch mode sees ATen's block either.
+    torch.UntypedStorage(nbytes, device=query.device)
+    return results
+
+
 def _replace_cudnn(torch: Any) -> None:
     _libraries.append(library := torch.library.Library("aten", "IMPL"))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered")
         for name in _CUDNN_OPS:
             op = getattr(torch.ops.aten, name).default
-            library.impl(name, functools.partial(_allocate_results, op), "CUDA")
+            has_workspace = name.endswith("attention_backward")
+            kernel = _attention_backward if has_workspace else _allocate_results
+            library.impl(name, functools.partial(kernel, op), "CUDA")
 
 
 class _SkippedKernel:
