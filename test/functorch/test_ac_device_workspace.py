@@ -128,6 +128,8 @@ class TestWorkspace(BudgetTestCase):
     @parametrize(
         "kernel,dtype,shape,key_heads",
         [
+            ("CUDNN_ATTENTION", torch.bfloat16, (16, 12, 500, 64), 12),
+            ("CUDNN_ATTENTION", torch.bfloat16, (2, 32, 2048, 128), 8),
             ("EFFICIENT_ATTENTION", torch.float32, (512, 4, 72, 8), 4),
             ("EFFICIENT_ATTENTION", torch.bfloat16, (16, 12, 500, 64), 12),
             ("EFFICIENT_ATTENTION", torch.bfloat16, (2, 32, 2048, 128), 32),

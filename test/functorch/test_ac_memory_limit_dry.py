@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch._dynamo.memory_limit.dry.backend import compile_without_code
 from torch._dynamo.memory_limit.dry.blocks import Blocks
+from torch._dynamo.memory_limit.dry.cuda_ops import EagerKernels
 from torch._dynamo.memory_limit.dry.run import DryRun, eager_step, on_card
 from torch._dynamo.memory_limit.dry.tensors import FakeWorld, NeedsValues
 from torch._dynamo.memory_limit.storages import Use
@@ -48,10 +49,12 @@ class Training:
 class Ops(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.names = []
+        self.names, self.empty_shapes = [], []
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         self.names.append(str(func))
+        if func is torch.ops.aten.empty.memory_format:
+            self.empty_shapes.append(args[0])
         return func(*args, **(kwargs or {}))
 
 
@@ -126,6 +129,18 @@ class TestFakeWorld(MemoryLimitTestCase):
             mask = torch.ones(128, 128, dtype=torch.bool) if masked else None
             F.scaled_dot_product_attention(x, x, x, mask)
         self.assertIn(f"aten._scaled_dot_product_{kernel}_attention.default", ops.names)
+
+    def test_cudnns_attention_takes_its_workspace(self):
+        with on_card(H100), FakeWorld().running():
+            qkv = [
+                torch.empty(1, heads, 2**15, 128, dtype=torch.half, requires_grad=True)
+                for heads in (32, 8, 8)
+            ]
+            y = F.scaled_dot_product_attention(*qkv, enable_gqa=True)
+            with Ops() as ops, EagerKernels():
+                torch.autograd.grad(y, qkv, y)
+        # The queries' gradient and the rows' sums in float32, and 32 heads of two more.
+        self.assertIn([(512 + 4 + 2 * 256) * 2**20], ops.empty_shapes)
 
     def test_cpu_is_itself_again_after_an_error(self):
         x, cpu = torch.randn(1, 2, 8, 8), torch.device("cpu")

@@ -127,6 +127,26 @@ def _attention_bytes(node: fx.Node) -> int:
     return 4 * batch * heads * padded + expanded
 
 
+def _cudnn_attention_bytes(node: fx.Node) -> int:
+    """
+    Forward takes none. Backward keeps the queries' gradient and a sum for each row in
+    float32: see ``CompositeSDPABackwardNode`` in cudnn-frontend.
+    """
+    gradient, query, key, value = (
+        get_argument(node, name).meta["val"]
+        for name in ("grad_out", "query", "key", "value")
+    )
+    batch, heads, length, width = shape_hint(query)
+    workspace = 4 * batch * heads * length * (width + 1)
+    # With grouped queries, each head first has its own gradient of keys and values.
+    for shared in (key, value):
+        if (groups := heads // size_hint(shared.shape[1])) > 1:
+            workspace += groups * size_hint(shared.numel()) * shared.element_size()
+    if size_hint(gradient.stride(-1)) != 1:  # ATen copies it.
+        workspace += size_hint(gradient.numel()) * gradient.element_size()
+    return workspace
+
+
 def _column_sum_bytes(node: fx.Node, device: DeviceSpec) -> int:
     """
     CUDA divides the rows of a long sum, such as a bias's gradient, among blocks of threads.
@@ -164,6 +184,8 @@ def aten_workspace_bytes(node: fx.Node, describe: Describe) -> int:
         workspace += device.matmul_workspace_bytes
     if device.type == "cuda" and op in _ATTENTION_GRADIENTS:
         workspace += _attention_bytes(node)
+    if op is aten._scaled_dot_product_cudnn_attention_backward:
+        workspace += _cudnn_attention_bytes(node)
     if device.type == "cuda" and op in (aten.sum, aten.mean):
         workspace += _column_sum_bytes(node, device)
     if device.type != "cpu":
