@@ -21,6 +21,11 @@ from torch.testing._internal.common_utils import (
 )
 
 
+def without_onednn():
+    """Its scratch memory in bfloat16 depends on the CPU, and only a probe knows them all."""
+    return torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
+
+
 @torch.library.custom_op("test_ac::double_into", mutates_args=("out",))
 def double_into(x: torch.Tensor, out: torch.Tensor) -> None:
     torch.mul(x, 2, out=out)
@@ -176,7 +181,10 @@ class TestPredictions(BudgetTestCase):
     def test_quantized_activations(self, budget):
         model, x = Stack(width=64, depth=6).bfloat16(), torch.randn(4096, 64).bfloat16()
         options = {"activation_quantization_aten_pass": {"size_in_mb": 0.1}}
-        with torch._inductor.config.patch(post_grad_fusion_options=options):
+        with (
+            torch._inductor.config.patch(post_grad_fusion_options=options),
+            without_onednn(),
+        ):
             self.assertPredicted(model, x, budget)
 
     @slowTest
@@ -187,8 +195,7 @@ class TestPredictions(BudgetTestCase):
 
     @slowTest
     def test_a_value_that_one_loop_makes_and_reads_takes_no_bytes(self):
-        # Whether oneDNN runs bfloat16 matmuls, with scratch memory, depends on the CPU.
-        with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        with without_onednn():
             self.assertPredicted(Gated(), torch.randn(2048, 64), backend="inductor")
 
     @slowTest
@@ -211,7 +218,10 @@ class TestPredictions(BudgetTestCase):
     def test_dropout_that_is_drawn_again_keeps_no_floats(self):
         model = nn.Sequential(Adapters(), Adapters()).bfloat16()
         x = torch.randn(4096, 64, dtype=torch.bfloat16, requires_grad=True)
-        self.assertPredicted(model, x, 0.0, "inductor", activation_memory_tiling=False)
+        with without_onednn():
+            self.assertPredicted(
+                model, x, 0.0, "inductor", activation_memory_tiling=False
+            )
 
     @slowTest
     def test_a_write_to_a_buffer_does_not_keep_its_source(self):
@@ -228,7 +238,7 @@ class TestPredictions(BudgetTestCase):
         first, second = (nn.Conv2d(128, 128, 3, padding=1) for _ in range(2))
         model = Autocast(first, nn.ReLU(), second, nn.ReLU()).requires_grad_(False)
         x = torch.randn(1, 128, 16, 16, requires_grad=True)
-        with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        with without_onednn():
             self.assertPredicted(
                 model, x, 0.0, "inductor", activation_memory_tiling=False
             )
