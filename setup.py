@@ -1,3 +1,4 @@
+import runpy
 import shutil
 from pathlib import Path
 
@@ -6,6 +7,11 @@ from setuptools.command.build_py import build_py
 
 
 ROOT = Path(__file__).parent
+VERSIONS = runpy.run_path(str(ROOT / "tools/torch_knapsack/versions.py"))
+
+
+def supported(*packages: str) -> list[str]:
+    return [VERSIONS["requirement"](package) for package in packages]
 
 
 class BuildWithSeries(build_py):
@@ -35,9 +41,9 @@ setup(
     },
     # torch is not required, so that pip never replaces the build that is installed.
     extras_require={
-        "hf": ["accelerate", "transformers"],
-        "trl": ["peft", "trl"],
-        "lightning": ["pytorch-lightning", "tqdm"],
+        "hf": supported("accelerate", "transformers"),
+        "trl": supported("accelerate", "peft", "transformers", "trl"),
+        "lightning": supported("pytorch_lightning", "tqdm"),
         "plot": ["matplotlib"],
         "peers": ["ortools", "scipy"],
     },

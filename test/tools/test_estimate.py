@@ -327,6 +327,15 @@ class TestEstimate(MemoryLimitTestCase):
         self.assertEqual((code, out), (2, ""))
         self.assertIn(message, err)
 
+    def test_bfloat16_on_a_t4_is_refused_with_the_option_to_change(self):
+        for options, advice in {
+            "": "--dtype float16",
+            "--dtype float32 --autocast": "--autocast float16",
+        }.items():
+            code, _, err = self.main(f"llama --card T4 {options}")
+            self.assertEqual(code, 2)
+            self.assertRegex(err, f"bfloat16 on the Tesla T4.*{advice}")
+
     def test_gated_and_missing_models_are_told_apart(self):
         server = http.server.HTTPServer(("127.0.0.1", 0), Hub)
         threading.Thread(target=server.serve_forever).start()

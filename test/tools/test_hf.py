@@ -233,6 +233,13 @@ class TestTrainer(MemoryLimitTestCase):
             pass
         self.assertLess(peak - at_rest[0], layer_bytes)
 
+    def test_deepspeed_is_refused(self):
+        trainer = self.trainer(llama(), rows(8))
+        # Trainer sets this from its arguments, and from `accelerate launch`.
+        trainer.is_deepspeed_enabled = True
+        with self.assertRaisesRegex(ValueError, "does not work with DeepSpeed"):
+            limit_memory(trainer, "1GiB")
+
     def test_what_is_no_trainer_is_named(self):
         with self.assertRaisesRegex(TypeError, "Trainer, got LlamaForCausalLM"):
             limit_memory(llama(), "1GiB")

@@ -182,6 +182,12 @@ class TestLightning(MemoryLimitTestCase):
         self.assertNotIn("training_step", vars(trainer.strategy))
         self.assertIsNone(torch._dynamo.compile_scope.active)
 
+    def test_deepspeed_is_refused(self):
+        # Its constructor needs the deepspeed package.
+        trainer = mock.Mock(strategy=object.__new__(pl.strategies.DeepSpeedStrategy))
+        with self.assertRaisesRegex(ValueError, "does not work with DeepSpeed"):
+            LimitMemory("1GiB").setup(trainer, Task(), "fit")
+
     @mock.patch.object(training, "_PATIENCE", 0)
     def test_a_slow_first_step_says_why_once(self):
         steps = training.LimitedSteps(LimitMemory("1GiB").limit, speaks=True)

@@ -3,6 +3,8 @@
 import importlib.util
 from pathlib import Path
 
+from .versions import check_version
+
 
 class ToolError(Exception):
     """It is shown as one message, with no traceback."""
@@ -13,6 +15,7 @@ class ToolError(Exception):
 def require(package: str, purpose: str, error: type[ToolError] = ToolError) -> None:
     if importlib.util.find_spec(package) is None:
         raise error(f"{purpose} needs {package}: run `pip install {package}`")
+    check_version(package, error)
 
 
 def check_file_path(

@@ -12,10 +12,14 @@ import torch
 from torch.utils.memory_limit import MemoryLimit
 from torch_knapsack.hf_loss import CompiledLoss, without_checkpointing
 from torch_knapsack.training import LimitedSteps, replaced
-from torch_knapsack.trl_head import has_fused_head
+from torch_knapsack.trl_head import check_head, is_trls
+from torch_knapsack.versions import check_libraries_of, check_version
 
 
 __all__ = ["limit_memory"]
+
+check_version("transformers")
+check_version("accelerate")
 
 
 def limit_memory(
@@ -37,6 +41,14 @@ def limit_memory(
     if not isinstance(trainer, Trainer):
         raise TypeError(
             f"expected a transformers.Trainer, got {type(trainer).__name__}"
+        )
+    check_libraries_of(trainer, trainer.model)
+    if is_trls(trainer):
+        check_head()
+    if trainer.is_deepspeed_enabled:
+        raise ValueError(
+            "limit_memory does not work with DeepSpeed, whose engine keeps gradients and "
+            "optimizer state in buffers of its own. Use DDP or FSDP2."
         )
     if trainer.args.n_gpu > 1:
         raise ValueError(
@@ -82,7 +94,7 @@ class _Limiter(TrainerCallback):
                 stack.enter_context(replaced(trainer, name, own))
             # GRPO scores its completions outside of compute_loss.
             name = "_get_per_token_logps_and_entropies"
-            if has_fused_head(trainer) and hasattr(trainer, name):
+            if is_trls(trainer) and hasattr(trainer, name):
                 own = functools.partial(self._score, getattr(trainer, name))
                 stack.enter_context(replaced(trainer, name, own))
             # An exception skips on_step_end.

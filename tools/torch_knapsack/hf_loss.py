@@ -7,12 +7,11 @@ from typing import Any
 
 from accelerate.utils import convert_to_fp32
 from transformers import PreTrainedModel, Trainer
-from transformers.utils import output_capturing
 
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch_knapsack.training import Compiler, replaced
-from torch_knapsack.trl_head import has_fused_head, planned_head
+from torch_knapsack.trl_head import is_trls, planned_head
 
 
 def _loss_alone(forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -33,11 +32,11 @@ class _InsideDDP(nn.Module):
         return self.module(*args, **kwargs)
 
 
-def _is_trls(trainer: Trainer) -> bool:
+def _has_trls_loss(trainer: Trainer) -> bool:
     """Whether the loss is TRL's own, or a subclass's that calls it."""
     function: Any = getattr(trainer.compute_loss, "__func__", None)
     return (
-        has_fused_head(trainer)
+        is_trls(trainer)
         and function is not None
         and (
             function.__module__.startswith("trl.")
@@ -64,7 +63,7 @@ class CompiledLoss:
             and trainer.label_smoother is None
         )
         self._run = self._of_model if is_models_own else self._of_trainer
-        if _is_trls(trainer):
+        if _has_trls_loss(trainer):
             self._run = functools.partial(self.in_trls_parts, self._compute_loss)
 
     def __call__(self, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -123,7 +122,7 @@ class CompiledLoss:
             return function(*args, **kwargs)
 
     def _head(self) -> contextlib.AbstractContextManager[None]:
-        if not has_fused_head(self._trainer):
+        if not is_trls(self._trainer):
             return contextlib.nullcontext()
         model: Any = self._trainer.model
         return planned_head(self._compiler, model.training)
@@ -136,6 +135,9 @@ class CompiledLoss:
 
 def _install_router_hooks(model: nn.Module) -> None:
     """A mixture would do so in its first forward, under a lock that breaks the graph."""
+    # Not at the top, so that a release that lacks it gets to be refused by name.
+    from transformers.utils import output_capturing
+
     for module in model.modules():
         if isinstance(module, PreTrainedModel) and module.base_model is module:
             if "router_logits" in (module._can_record_outputs or ()):

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.utils.memory_limit import MemoryLimit
 from torch_knapsack.training import Compiler, LimitedSteps, replaced
+from torch_knapsack.versions import check_libraries_of
 
 
 __all__ = ["LimitMemory"]
@@ -58,6 +59,12 @@ class LimitMemory(*_CALLBACKS):  # pyrefly: ignore [invalid-inheritance]
         self._installed = contextlib.ExitStack()
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        check_libraries_of(trainer)
+        if getattr(trainer.strategy, "strategy_name", None) == "deepspeed":
+            raise ValueError(
+                "LimitMemory does not work with DeepSpeed, whose engine keeps gradients "
+                "and optimizer state in buffers of its own. Use DDP or FSDP2."
+            )
         # The batch size finder drops all callbacks while it tries, so the loops are wrapped.
         self._installed.close()
         self._steps = LimitedSteps(self.limit, trainer.local_rank == 0)

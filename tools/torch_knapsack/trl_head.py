@@ -7,6 +7,7 @@ its logits if there is memory for them.
 """
 
 import contextlib
+import inspect
 import sys
 import types
 from collections.abc import Iterator
@@ -18,15 +19,38 @@ from torch import Tensor
 from torch_knapsack.training import Compiler, replaced
 
 
+# The first parameters of the forward of TRL's head.
+_PARAMETERS = [
+    "ctx",
+    "hidden",
+    "weight",
+    "bias",
+    "targets",
+    "temperature",
+    "chunk_size",
+    "final_logit_softcapping",
+    "logit_scale",
+    "outputs",
+]
+
+
 def _utils() -> Any:
     return sys.modules.get("trl.trainer.utils")
 
 
-def has_fused_head(trainer: object) -> bool:
-    """Whether ``trainer`` is one of TRL's, in a release that has the head."""
-    return hasattr(_utils(), "_ChunkedLogProbFunction") and any(
-        kind.__module__.startswith("trl.") for kind in type(trainer).__mro__
-    )
+def is_trls(trainer: object) -> bool:
+    return any(kind.__module__.startswith("trl.") for kind in type(trainer).__mro__)
+
+
+def check_head() -> None:
+    """Its names are private, so any release may change them."""
+    theirs = getattr(_utils(), "_ChunkedLogProbFunction", None)
+    names = list(inspect.signature(theirs.forward).parameters) if theirs else []
+    if names[: len(_PARAMETERS)] != _PARAMETERS or not hasattr(_utils(), "_use_triton"):
+        raise ImportError(
+            f"torch-knapsack does not support trl {sys.modules['trl'].__version__}, whose "
+            "head it cannot replace: install an older trl, or a newer torch-knapsack"
+        )
 
 
 def head(

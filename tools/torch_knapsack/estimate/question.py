@@ -77,6 +77,15 @@ def _source(model: Any, trust_remote_code: bool) -> Source:
     return FromConfig(re.sub(r"^https://[^/]+/|/$", "", name), trust_remote_code)
 
 
+def _check_bfloat16(setup: Setup, choice: Choice) -> None:
+    if torch.bfloat16 in (setup.dtype, setup.autocast) and choice.card.capability < 80:
+        option = "--dtype" if setup.dtype == torch.bfloat16 else "--autocast"
+        raise EstimateError(
+            f"Inductor does not compile bfloat16 on the {choice.name}, so a limit refuses "
+            f"it. Pass {option} float16."
+        )
+
+
 def _in_words(setup: Setup) -> str:
     def named(dtype: object) -> str:
         return str(dtype).removeprefix("torch.")
@@ -183,6 +192,7 @@ def estimate(
     source = _source(model, trust_remote_code)
     with explained(source), torch.random.fork_rng(devices=()):
         setup = source.complete(setup)
+    _check_bfloat16(setup, choice)
     trials = Trials(source, choice, limit_bytes, progress)
     if find:
         setup, outcome = search.find(trials, setup, find, notes)
