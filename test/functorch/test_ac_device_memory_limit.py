@@ -13,8 +13,10 @@ from ac_common_limit import (
 from activation_benchmark.total import total_peak
 
 import torch
+from torch._dynamo.memory_limit import allocator
 from torch.testing._internal.common_device_type import (
     instantiate_device_type_tests,
+    onlyCPU,
     onlyCUDA,
 )
 from torch.testing._internal.common_utils import (
@@ -35,14 +37,16 @@ class TestMemoryLimit(MemoryLimitTestCase):
         # On a GPU, large enough to dwarf workspaces and the allocator's rounding.
         length = 1024 if device == "cpu" else 2**19
         nbytes = a_third_of_the_way(length, device)
-        # There, plans that leave the allocator too little are tightened and checked again.
+        # There, a plan that leaves the allocator too little is tightened after step 3, and
+        # its successor has to be checked for two steps.
         lengths = [length] * (4 if device == "cpu" else 6)
         expected = train(Model().to(device), lengths)
         model = torch.compile(Model().to(device), backend=backend)
         run = train(model, lengths, limit := MemoryLimit(nbytes))
         self.assertLessEqual(max(run.peaks), nbytes)
-        # On a GPU, up to a quarter is left for the allocator.
-        self.assertGreater(run.peaks[-1], (0.75 if device == "cpu" else 0.65) * nbytes)
+        # On a GPU, up to a quarter is left for the allocator's free blocks, so 0.75 is
+        # the most that a plan may take. The next leaner ones take 0.72 to 0.74.
+        self.assertGreater(run.peaks[-1], (0.75 if device == "cpu" else 0.7) * nbytes)
         self.assertEqual(limit.peak_bytes, run.peaks[-1], atol=0, rtol=0.05)
         if has_values(device):
             self.assertEqual(run.losses, expected.losses, atol=0, rtol=1e-4)
@@ -157,6 +161,35 @@ class TestMemoryLimit(MemoryLimitTestCase):
             sum("CUDA graphs are off" in str(w.message) for w in caught), 1
         )
         self.assertTrue(limit.settled)
+
+    @onlyCUDA
+    @parametrize("how", ["weights", "autocast", "evaluation"])
+    def test_bfloat16_that_inductor_would_skip_is_refused(self, device, how):
+        def as_on_a_t4(including_emulation=True):
+            return including_emulation
+
+        dtype = torch.float32 if how == "autocast" else torch.bfloat16
+        model = Model(depth=1).to(device, dtype)
+        with (
+            mock.patch.object(torch.cuda, "is_bf16_supported", as_on_a_t4),
+            torch.autocast("cuda", torch.bfloat16, enabled=how == "autocast"),
+            torch.set_grad_enabled(how != "evaluation"),
+        ):
+            with self.assertRaisesRegex(RuntimeError, "cannot plan bfloat16 on the"):
+                with MemoryLimit(GiB):
+                    torch.compile(model)(tokens(8, device))
+            with MemoryLimit(GiB):
+                torch.compile(model, backend="aot_eager")(tokens(8, device))
+
+    @onlyCPU
+    def test_mps_is_refused(self, device):
+        with self.assertRaisesRegex(NotImplementedError, "does not support MPS"):
+            MemoryLimit("90%", "mps")
+        mps = torch.device("mps", 0)
+        with mock.patch.object(allocator, "fullest_device", return_value=mps):
+            with self.assertRaisesRegex(NotImplementedError, "does not support MPS"):
+                with MemoryLimit("90%"):
+                    pass
 
     @onlyCUDA
     def test_the_device_is_that_of_the_first_graph(self, device):
