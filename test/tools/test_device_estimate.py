@@ -1,5 +1,6 @@
 # Owner(s): ["module: functorch"]
 
+import contextlib
 import random
 import re
 import tempfile
@@ -10,6 +11,8 @@ from ac_common_limit import MemoryLimitTestCase
 from test_estimate import save_llama
 
 import torch
+import torch.nn.functional as F
+from torch import nn
 from torch._dynamo.memory_limit.dry.blocks import Blocks
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
 from torch.testing._internal.common_utils import run_tests, slowTest
@@ -24,6 +27,28 @@ def training(config, rows, device):
         model = loader.from_config(config, dtype=torch.bfloat16)
         ids = torch.ones(rows, 2048, dtype=torch.long)
     return model, torch.optim.AdamW(model.parameters(), fused=True), ids
+
+
+class GroupedAttention(nn.Module):
+    """Inductor generates few kernels for it."""
+
+    def __init__(self):
+        super().__init__()
+        self.parts = nn.ModuleList(nn.Linear(1024, n, False) for n in (1024, 256, 256))
+
+    def forward(self, x):
+        qkv = (part(x).unflatten(2, (-1, 128)).transpose(1, 2) for part in self.parts)
+        y = F.scaled_dot_product_attention(*qkv, is_causal=True, enable_gqa=True)
+        return y.transpose(1, 2).flatten(2)
+
+
+def attention_step():
+    model = nn.Sequential(*(GroupedAttention() for _ in range(4))).cuda().bfloat16()
+    return (
+        model,
+        torch.ones(8, 8192, 1024, dtype=torch.bfloat16, device="cuda"),
+        torch.sum,
+    )
 
 
 class TestEstimateAgainstAllocator(MemoryLimitTestCase):
@@ -47,6 +72,30 @@ class TestEstimateAgainstAllocator(MemoryLimitTestCase):
                 stats = blocks.statistics()
                 expected = stats.allocated_bytes, stats.reserved_bytes
                 self.assertEqual(grown(), expected, atol=2**21, rtol=0.02)
+
+    def test_peaks_of_a_small_step_are_within_5_percent(self, device):
+        # A tighter limit compiles several plans, and is left to the slow tests.
+        answer = estimate(attention_step, "H100", limit="4GiB")
+        model, x, loss_fn = attention_step()
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+
+        def peak_bytes(loss_of, limit):
+            for _ in range(4):
+                torch.cuda.reset_peak_memory_stats()
+                with limit:
+                    loss_of().backward()
+                    optimizer.step()
+                    optimizer.zero_grad()
+            return torch.cuda.max_memory_allocated()
+
+        def loss_of():
+            return loss_fn(model(x))
+
+        planned_bytes = peak_bytes(torch.compile(loss_of), MemoryLimit("4GiB"))
+        eager_bytes = peak_bytes(loss_of, contextlib.nullcontext())
+        self.assertEqual(answer.peak_bytes / planned_bytes, 1, atol=0.05, rtol=0)
+        predicted_bytes = answer.rivals["nothing"].peak_bytes
+        self.assertEqual(predicted_bytes / eager_bytes, 1, atol=0.05, rtol=0)
 
     @slowTest
     def test_peaks_are_within_5_percent(self, device):
