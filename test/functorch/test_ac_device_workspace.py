@@ -1,4 +1,5 @@
 # Owner(s): ["module: functorch"]
+import os
 from unittest import mock
 
 from ac_common import BudgetTestCase
@@ -86,6 +87,40 @@ class TestWorkspace(BudgetTestCase):
         graph = make_fx(gradient)(image, weight.requires_grad_()).graph
         (node,) = (n for n in graph.nodes if "convolution_backward" in str(n.target))
         self.assertLess(BackendModel().workspace_bytes(node), image.nbytes)
+
+    @onlyCPU
+    @parametrize(
+        "has_avx512,has_bfloat16,highest,expected",
+        [
+            (True, False, "", 4 * 512 * 32),
+            (True, True, "AVX512_CORE", 4 * 512 * 32),
+            (True, True, "", 0),
+            (False, False, "", 0),
+        ],
+    )
+    def test_rule_for_a_matmul_counts_the_sums_of_emulated_bfloat16(
+        self, device, has_avx512, has_bfloat16, highest, expected
+    ):
+        def by_rule(dtype):
+            x, weight = (
+                torch.ones(512, 64, dtype=dtype),
+                torch.ones(64, 32, dtype=dtype),
+            )
+            return BackendModel().workspace_bytes(last_op(torch.mm, x, weight))
+
+        with (
+            mock.patch.dict(os.environ, ONEDNN_MAX_CPU_ISA=highest),
+            mock.patch.object(
+                torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: True
+            ),
+            mock.patch.multiple(
+                torch.cpu,
+                _is_avx512_supported=lambda: has_avx512,
+                _is_avx512_bf16_supported=lambda: has_bfloat16,
+            ),
+        ):
+            self.assertEqual(by_rule(torch.bfloat16), expected)
+            self.assertEqual(by_rule(torch.float32), 0)
 
     def test_a_probe_sees_what_the_allocator_does(self, device):
         inputs = self.images(device)

@@ -109,7 +109,6 @@ class LimitMemory(*_CALLBACKS):  # pyrefly: ignore [invalid-inheritance]
                 stack.pop_all()
 
     def _evaluate(self, run: Any) -> Any:
-        # Once for all batches, since ranks may have different numbers of them.
         with self._steps.evaluating():
             return run()
 

@@ -14,6 +14,7 @@ from torch._dynamo.memory_limit import allocator, machine, report
 from torch._dynamo.memory_limit.controller import Controller
 from torch._dynamo.memory_limit.misuse import FirstSteps
 from torch._dynamo.memory_limit.peers import Peers
+from torch._dynamo.memory_limit.support import check_device
 from torch._functorch._activation_checkpointing.peak_limit import parse_bytes
 
 
@@ -102,6 +103,8 @@ class MemoryLimit:
             # The ranks may not have been started yet, so the first step asks again.
             machine.host_bytes(*self._host_size, None)
         self._nbytes, self._share = read_limit(limit)
+        if device is not None:
+            check_device(torch.device(device))
         # An empty tensor gives "cuda" its index.
         self._device = None if device is None else torch.empty(0, device=device).device
         self._controller: Controller | None = None

@@ -36,6 +36,7 @@ from .planner import Planner
 from .room import Room
 from .step import Step
 from .storages import LASTING, LiveStorages, Snapshot, Use
+from .support import check_device
 from .trace import Trace
 from .tracker import Tracker
 
@@ -114,6 +115,7 @@ class Controller:
         self._entry_bytes = self._traffic_bytes = self._state_entries = 0
 
     def _move_to(self, device: torch.device) -> None:
+        check_device(device)
         self.device, self._device_spec = device, describe_device(device)
         self.limit_bytes = self._asked_bytes = self._bytes_on(device)
         self._storages, self._ops = LiveStorages(device), OpMemory(device)

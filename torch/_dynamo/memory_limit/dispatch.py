@@ -31,6 +31,7 @@ from .frontiers import Frontiers
 from .graphs import within
 from .inference import compile_inference
 from .step import GraphCall, StageCode
+from .support import check_graph
 from .tracker import has_saved_tensors_hooks
 from .writes import input_names
 
@@ -220,6 +221,7 @@ class Dispatcher:
     def compile(
         self, compiler: compile_scope.Compiler, gm: fx.GraphModule, inputs: list[Any]
     ) -> compile_scope.ScopedCode:
+        check_graph(compiler, gm)
         self._listener.before_compile(gm, inputs)
         self._just_compiled = self._declined = None
         positions = tuple(size_inputs(inputs).values())
@@ -296,6 +298,7 @@ class Dispatcher:
     def compile_inference(
         self, compiler: compile_scope.Compiler, gm: fx.GraphModule, inputs: list[Any]
     ) -> compile_scope.ScopedCode:
+        check_graph(compiler, gm)
         self._listener.before_compile(gm, inputs)
         now, positions = self.conditions, tuple(size_inputs(inputs).values())
         key = graph_key(compiler, gm)

@@ -1,6 +1,7 @@
 """What the planner knows of a device. It asks none itself, so the device need not exist."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
@@ -29,6 +30,8 @@ class DeviceSpec:
     # The libraries behind a CPU's convolutions and random numbers.
     onednn_dtypes: tuple[torch.dtype, ...] = ()
     has_mkl: bool = False
+    # Whether oneDNN runs bfloat16 matmuls without the instructions for them.
+    emulates_bfloat16: bool = False
     # Whether its allocator keeps freed blocks, which can fragment.
     caches_blocks: bool = False
     # How many threads a GPU holds at once. Reductions spread over that many.
@@ -76,6 +79,16 @@ def is_cpu(device: torch.device) -> bool:
     return device.type == "cpu" and _stand_in.get() is None
 
 
+def _emulates_bfloat16() -> bool:
+    if not (torch.backends.mkldnn.enabled and torch.cpu._is_avx512_supported()):
+        return False
+    highest = os.getenv("ONEDNN_MAX_CPU_ISA") or os.getenv("DNNL_MAX_CPU_ISA") or ""
+    if highest.upper().startswith("AVX2"):
+        return False
+    is_capped = highest.upper() in ("AVX512_CORE", "AVX512_CORE_VNNI")
+    return is_capped or not torch.cpu._is_avx512_bf16_supported()
+
+
 def describe_device(device: torch.device) -> DeviceSpec:
     """A device of this machine. An accelerator that is not CUDA's passes for an A100."""
     if device.type == "cpu" and (spec := _stand_in.get()):
@@ -96,5 +109,9 @@ def describe_device(device: torch.device) -> DeviceSpec:
         dtypes += [torch.float32]
         dtypes += [torch.bfloat16] * torch.ops.mkldnn._is_mkldnn_bf16_supported()
         dtypes += [torch.float16] * torch.ops.mkldnn._is_mkldnn_fp16_supported()
-    has_mkl = torch.backends.mkl.is_available()
-    return DeviceSpec("cpu", onednn_dtypes=tuple(dtypes), has_mkl=has_mkl)
+    return DeviceSpec(
+        "cpu",
+        onednn_dtypes=tuple(dtypes),
+        has_mkl=torch.backends.mkl.is_available(),
+        emulates_bfloat16=torch.bfloat16 in dtypes and _emulates_bfloat16(),
+    )

@@ -166,6 +166,21 @@ def _column_sum_bytes(node: fx.Node, device: DeviceSpec) -> int:
     return 4 * 128 * columns * blocks
 
 
+def _emulated_matmul_bytes(node: fx.Node) -> int:
+    """
+    oneDNN's ``gemm_bf16_matmul_t`` sums into a float32 copy of the result. Of a batch,
+    it holds one matrix for each thread.
+    """
+    result = node.meta["val"]
+    depth = size_hint(node.args[-1].meta["val"].shape[-2])  # type: ignore[union-attr]
+    *batch, rows, columns = shape_hint(result)
+    count = math.prod(batch)
+    # ATen keeps the smallest for its own kernel.
+    if result.dtype != torch.bfloat16 or count * rows * columns * depth <= 16**3:
+        return 0
+    return 4 * rows * columns * min(count, torch.get_num_threads())
+
+
 def aten_workspace_bytes(node: fx.Node, describe: Describe) -> int:
     if node.target is torch.ops.higher_order.scan:
         return _scan_bytes(node)
@@ -182,6 +197,7 @@ def aten_workspace_bytes(node: fx.Node, describe: Describe) -> int:
         workspace = sum(tensor_bytes(val) for val in inputs if not is_contiguous(val))
     if op in MATMULS:
         workspace += device.matmul_workspace_bytes
+        workspace += _emulated_matmul_bytes(node) if device.emulates_bfloat16 else 0
     if device.type == "cuda" and op in _ATTENTION_GRADIENTS:
         workspace += _attention_bytes(node)
     if op is aten._scaled_dot_product_cudnn_attention_backward:
