@@ -45,6 +45,25 @@ class TestAllocator(MemoryLimitTestCase):
         self.assertTrue(limit.settled)
         self.assertLess(row(limit, "left for the allocator"), 0.4 * GiB)
 
+    def test_blocks_that_no_plan_can_spare_are_given_back_in_every_step(self, device):
+        model, limit = Model(depth=1).to(device), MemoryLimit(GiB)
+        model.compile(backend="aot_eager")
+        streams = [torch.cuda.Stream(device) for _ in range(3)]
+
+        def use_three_pools():
+            for stream in streams:
+                with torch.cuda.stream(stream):
+                    torch.empty(GiB // 2, dtype=torch.uint8, device=device)
+
+        reserved = []
+        with self.assertWarnsRegex(UserWarning, "give back free blocks"):
+            for _ in range(14):
+                torch.cuda.empty_cache()
+                torch.cuda.reset_peak_memory_stats(device)
+                self.step(model, limit, 2**17, use_three_pools)
+                reserved.append(torch.cuda.max_memory_reserved(device))
+        self.assertLessEqual(max(reserved[-4:]), GiB)
+
     def test_a_longer_batch_that_is_not_tracked_is_booked_as_activations(self, device):
         model, limit = Model(depth=2).to(device), MemoryLimit(8 * GiB)
         model.compile(backend="aot_eager", dynamic=True)

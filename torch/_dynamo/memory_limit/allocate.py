@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 
 # The share of the limit for what no plan accounts for.
 MARGIN = 0.01
-# The least and the most that is left for a caching allocator to fragment, likewise.
+# The least that is left for a caching allocator to fragment, and the most on a guess.
 LEAST_FRAGMENTATION, _MOST_FRAGMENTATION = 0.03, 0.25
 # Tensors that last are cut from the blocks that a running graph has freed. So plans that
 # have not run yet are taken to fragment this share of their working memory.
@@ -88,7 +88,7 @@ def with_fragmentation(
     least, most = (
         int(x * limit_bytes) for x in (LEAST_FRAGMENTATION, _MOST_FRAGMENTATION)
     )
-    nbytes = min(max(nbytes, least, trace.fragmentation_bytes), most)
+    nbytes = max(min(nbytes, most), least, trace.fragmentation_bytes)
     return replace(trace, fragmentation_bytes=nbytes) if device.caches_blocks else trace
 
 

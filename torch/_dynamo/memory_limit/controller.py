@@ -111,6 +111,8 @@ class Controller:
         # What the allocator has needed beside plans that were chosen, and whether more is
         # left to it on the word of a step that ran before them.
         self._needed_bytes, self._leaves_too_much = 0, False
+        # Whether even the leanest plans reserve too much unless a step is tracked.
+        self._needs_ceiling = False
         # The most that a step has found allocated, and has allocated in all.
         self._entry_bytes = self._traffic_bytes = self._state_entries = 0
 
@@ -353,7 +355,7 @@ class Controller:
         is_due = self.steps + 1 - self._last_tracked >= _CHECK_EVERY[stats is not None]
         # Any step may then be over the limit, and nothing else would show it.
         is_due |= not stats and self._predicted_bytes > _WELL_OVER * self._most_bytes
-        if has_grown or is_due:
+        if has_grown or is_due or self._needs_ceiling:
             self._enter(State.CHECK, 1)
             self._is_routine = not has_grown
 
@@ -379,10 +381,17 @@ class Controller:
             traffic_bytes = (
                 0 if is_evaluation else after.traffic_bytes - before.traffic_bytes
             )
+            is_over = after.reserved_bytes > max(most_bytes, before.reserved_bytes)
+            if is_over and step.calls and step.is_as_planned:
+                # A tracked step would not show it, as the ceiling holds that one down.
+                self._allocator_needs(after.reserved_bytes - self.peak.nbytes)
+                if step.is_lean:
+                    self._needs_ceiling = True
+                    self._note("reserved", report.reserved_over(after.reserved_bytes))
             differs = (
                 traffic_bytes > _MORE_TRAFFIC * self._traffic_bytes
                 or after.retries > before.retries
-                or after.reserved_bytes > max(most_bytes, before.reserved_bytes)
+                or is_over
             )
             # A tracked step may have compiled and tuned, so its figure is only a bound.
             is_first = self.steps == self._last_tracked + 1
@@ -429,10 +438,16 @@ class Controller:
         is_unexplained = (obtainable_bytes or 0) >= self.limit_bytes
         if step.is_as_planned and not step.is_lean and is_unexplained:
             more_bytes = int(LEAST_FRAGMENTATION * self.limit_bytes)
-            self._needed_bytes = self.trace.fragmentation_bytes + more_bytes
-            self._leave_to_allocator(self._needed_bytes)
+            self._allocator_needs(self.trace.fragmentation_bytes + more_bytes)
         self._enter(State.MEASURE)
         self._only_lean, self.is_settled = True, False
+
+    def _allocator_needs(self, nbytes: int) -> None:
+        """Plans that ran have shown it. Several streams can need more than any guess."""
+        if self._device_spec.caches_blocks:
+            self._needed_bytes = max(self._needed_bytes, nbytes)
+            nbytes = max(self._needed_bytes, self.trace.fragmentation_bytes)
+            self.trace = replace(self.trace, fragmentation_bytes=nbytes)
 
     def _leave_to_allocator(self, nbytes: int) -> None:
         self.trace = with_fragmentation(
@@ -580,8 +595,7 @@ class Controller:
             nbytes += int(LEAST_FRAGMENTATION * self.limit_bytes)
         # The figure differs from plan to plan, so those that held are kept.
         if has_retried or peak_bytes + nbytes > self.limit_bytes:
-            self._needed_bytes = max(self._needed_bytes, nbytes)
-            self._leave_to_allocator(nbytes)
+            self._allocator_needs(nbytes)
         elif self._leaves_too_much:
             # A batch of the sizes that were planned for would have needed more.
             planned, found = (
@@ -592,9 +606,8 @@ class Controller:
         self._leaves_too_much = False
 
     def _take_from_allocator(self, kept_bytes: int) -> None:
-        kept_bytes = max(kept_bytes, self._needed_bytes)
         if kept_bytes < self.trace.fragmentation_bytes:
-            self.trace = replace(self.trace, fragmentation_bytes=0)
+            self.trace = replace(self.trace, fragmentation_bytes=self._needed_bytes)
             self._leave_to_allocator(kept_bytes)
             for graph in self.graphs:
                 graph.fragmentation_bytes = 0
@@ -673,6 +686,7 @@ class Controller:
         self._covered |= self._traced
         self._peak_is_old = has_changed or came_from is State.MEASURE
         self._plans_are_new = has_changed
+        self._needs_ceiling &= not has_changed
         if outcome.peak_bytes > _WELL_OVER * self.limit_bytes:
             self._note("over", report.predicted_over(outcome.peak_bytes))
 

@@ -231,6 +231,14 @@ def exceeded(step: int, nbytes: int, limit_bytes: int) -> str:
     )
 
 
+def reserved_over(nbytes: int) -> str:
+    return (
+        f"MemoryLimit: the allocator has held {format_bytes(nbytes)} beside the leanest "
+        "plans, as it can where each stream keeps blocks of its own. From now on every "
+        "step has it give back free blocks, which takes time. A higher limit avoids that."
+    )
+
+
 def host_is_short(held_bytes: int, asked_bytes: int, failure: str) -> str:
     return (
         f"MemoryLimit: the host's memory ran out after {format_bytes(held_bytes)} of the "
