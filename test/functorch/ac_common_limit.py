@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn, Tensor
 from torch._functorch._activation_checkpointing.plan import register_plan_observer
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 from torch.utils.memory_limit import MemoryLimit
 
@@ -77,6 +79,27 @@ class MemoryLimitTestCase(BudgetTestCase):
         # This hides what earlier tests left alive, and makes each collection quick.
         gc.freeze()
         self.addCleanup(gc.unfreeze)
+
+
+class OpLog(TorchDispatchMode):
+    """Each op that runs, compiled or not, with the elements of its first tensor."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.ops: list[tuple[Any, int]] = []
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        sizes = (x.numel() for x in tree_leaves(args) if torch.is_tensor(x))
+        self.ops.append((func, next(sizes, 0)))
+        return func(*args, **(kwargs or {}))
 
 
 class Run(NamedTuple):

@@ -82,6 +82,7 @@ class TestOffload(MemoryLimitTestCase):
         self.assertLessEqual(max(peaks), 6 * MiB)
         self.assertGreaterEqual(row(limit, "offloaded at once"), MiB / 2)
 
+    @slowTest
     @config.patch(activation_memory_tiling=False)
     def test_the_lowest_total_with_a_host_is_met(self):
         message = self.refusal(compiled(False), MemoryLimit("1MiB", host="64MiB"))

@@ -4,11 +4,12 @@ import datetime
 import functools
 import gc
 import os
+import re
 import tempfile
 import unittest
 import warnings
 
-from ac_common_limit import Layer, Model, tokens, train
+from ac_common_limit import Layer, Model, OpLog, tokens, train
 from activation_benchmark.arms import Settings
 from activation_benchmark.isolation import Job
 from activation_benchmark.measure import peak_bytes
@@ -28,8 +29,6 @@ from torch.testing._internal.common_utils import (
     slowTest,
     TestCase,
 )
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 from torch.utils.memory_limit import MemoryLimit
 
@@ -155,23 +154,6 @@ def barrier_inside_one_block(rank):
     return [str(w.message) for w in caught if "waited" in str(w.message)]
 
 
-class Collectives(TorchDispatchMode):
-    supports_higher_order_operators = True
-
-    @classmethod
-    def ignore_compile_internals(cls):
-        return True
-
-    def __init__(self):
-        super().__init__()
-        self.issued = []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if "all_reduce" in str(func) or "allreduce" in str(func):
-            self.issued.append(tree_leaves(args)[0].numel())
-        return func(*args, **(kwargs or {}))
-
-
 class Summed(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
@@ -215,11 +197,11 @@ def on_different_plans(backend, checkpoints, rank):
     model.module.compile(backend=backend, fullgraph=True)
     limit, orders, errors = MemoryLimit((2**30, 2**20)[rank], strict=False), [], []
     for _ in range(3):
-        with Collectives() as collectives, limit:
+        with OpLog() as log, limit:
             model(x).backward()
         found = torch.cat([x.grad.flatten() for x in model.parameters()])
         errors.append(float((found - expected).norm() / expected.norm()))
-        orders.append(collectives.issued)
+        orders.append([n for op, n in log.ops if re.search("all_?reduce", str(op))])
         model.zero_grad()
     return orders, errors, str(limit)
 

@@ -1,12 +1,11 @@
 # Owner(s): ["module: functorch"]
 """What is run again gives the gradients of eager mode, or an error that says why not."""
 
-import collections
 import contextlib
 
 import numpy as np
 from ac_common import Stack
-from ac_common_limit import MemoryLimitTestCase, Model, tokens
+from ac_common_limit import MemoryLimitTestCase, Model, OpLog, tokens
 from activation_benchmark.total import total_peak
 
 import torch
@@ -20,7 +19,6 @@ from torch.testing._internal.common_utils import (
     slowTest,
     subtest,
 )
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from torch.utils.memory_limit import MemoryLimit
 
@@ -38,27 +36,9 @@ jitter.register_fake(torch.empty_like)
 jitter.register_autograd(lambda _, gradient: gradient)
 
 
-class Matmuls(TorchDispatchMode):
-    """Counts those that run, compiled or not."""
-
-    supports_higher_order_operators = True
-
-    @classmethod
-    def ignore_compile_internals(cls):
-        return True
-
-    def __init__(self):
-        super().__init__()
-        self.counts = collections.Counter()
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.counts[func] += 1
-        return func(*args, **(kwargs or {}))
-
-    @property
-    def count(self):
-        aten = torch.ops.aten
-        return self.counts[aten.mm.default] + self.counts[aten.addmm.default]
+def count_matmuls(log):
+    aten = torch.ops.aten
+    return sum(op in (aten.mm.default, aten.addmm.default) for op, _ in log.ops)
 
 
 def compiled(function, backend):
@@ -164,9 +144,9 @@ class TestWithRoom(MemoryLimitTestCase):
             found = []
             # Then come larger batches and more calls, which no plan has foreseen.
             for length, calls in [(64, 1)] + [(96, 1)] * 4 + [(4096, 1), (96, 3)]:
-                with Matmuls() as matmuls, limit:
+                with OpLog() as log, limit:
                     sum(run(tokens(length)) for _ in range(calls)).backward()
-                found.append(matmuls.count)
+                found.append(count_matmuls(log))
             return found
 
         expected = counts(None, contextlib.nullcontext())
@@ -178,9 +158,9 @@ class TestWithRoom(MemoryLimitTestCase):
     def test_a_little_room_is_enough(self):
         def run(limit):
             model = torch.compile(Model(depth=3), backend="aot_eager")
-            with total_peak(peaks := []), Matmuls() as matmuls, limit:
+            with total_peak(peaks := []), OpLog() as log, limit:
                 model(tokens(1024)).backward()
-            return matmuls.count, peaks[0]
+            return count_matmuls(log), peaks[0]
 
         expected, peak_bytes = run(contextlib.nullcontext())
         self.assertEqual(run(MemoryLimit(int(1.15 * peak_bytes)))[0], expected)
@@ -188,7 +168,9 @@ class TestWithRoom(MemoryLimitTestCase):
 
 @instantiate_parametrized_tests
 class TestUnderATightLimit(MemoryLimitTestCase):
-    @parametrize("write", WRITES)
+    @parametrize(
+        "write", [subtest(x, decorators=[slowTest] * (x != "data")) for x in WRITES]
+    )
     def test_a_write_to_a_weight_is_named(self, write):
         message = r"teacher\.1\.weight \(float32\[256, 512\]\).* after backward"
         with self.assertRaisesRegex(RuntimeError, message):
@@ -225,6 +207,7 @@ class TestUnderATightLimit(MemoryLimitTestCase):
         with self.assertRaisesRegex(RuntimeError, "jitter.*nondeterministic_seeded"):
             gradients(jittered, MemoryLimit("3MiB"))
 
+    @slowTest
     def test_a_write_after_backward_is_no_error(self):
         def make(backend):
             model, step = taught("data", first_write=5)(backend)
@@ -259,7 +242,7 @@ class TestFirstSteps(MemoryLimitTestCase):
             model.zero_grad()
         self.assertLessEqual(max(peaks), nbytes)
 
-    @parametrize("nbytes", [4 * MiB, 7 * MiB])
+    @parametrize("nbytes", [4 * MiB, subtest(7 * MiB, decorators=[slowTest])])
     @parametrize("dynamic", [False, subtest(True, decorators=[slowTest])])
     def test_eager_code_may_hold_a_tensor_from_after_the_loss(self, nbytes, dynamic):
         model = Model(depth=3)

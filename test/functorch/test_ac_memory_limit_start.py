@@ -88,6 +88,7 @@ class TestStart(MemoryLimitTestCase):
         self.assertLessEqual(max(run.peaks), 4 * MiB)
         self.assertGreater(run.peaks[-1], 3.6 * MiB)
 
+    @slowTest
     def test_the_first_step_holds_though_it_calls_the_graph_again(self):
         model, calls = torch.compile(Model(depth=3), backend="aot_eager"), nn.Module()
         calls.inner, calls.forward = model, lambda x: sum(model(x) for _ in range(3))

@@ -65,7 +65,10 @@ class TestPeakAware(BudgetTestCase):
         steps = [run_step(model, inputs, 1.0, name) for name in ("dp", "peak_aware")]
         self.assertEqual(*(str(step.backward_graphs[0]) for step in steps))
 
-    @parametrize("workload", WORKLOADS)
+    @parametrize(
+        "workload",
+        [subtest(x, decorators=[slowTest] * (x != "unet")) for x in WORKLOADS],
+    )
     def test_budgets_interpolate_the_measured_peak(self, workload):
         workload = WORKLOADS[workload]()
         budgets = (0.0, 0.3, 0.6, 1.0)

@@ -27,6 +27,7 @@ from torch.testing._internal.common_utils import (
     parametrize,
     run_tests,
     slowTest,
+    subtest,
 )
 from torch.utils.memory_limit import MemoryLimit
 
@@ -37,6 +38,8 @@ ROOM = {"aot_eager": 1.03, "inductor": 1.05}
 NEEDLESS = 0.85
 CHECKS = "limit_of_a_step", *["limit_of_a_graph", "budget"] * 2, "budget", "budget"
 DEFAULT_SEEDS = {"aot_eager": range(28), "inductor": range(3)}
+# Two rounds of the checks are quick tests. A long run takes all that it names.
+SLOW_SEEDS = () if os.environ.get("AC_RANDOM_PROGRAMS") else range(14, 28)
 
 
 def seeds(backend):
@@ -258,7 +261,13 @@ class TestRandomPrograms(MemoryLimitTestCase):
                 self.skip_if_stock_raises(error, program, backend)
                 raise
 
-    @parametrize("seed", seeds("aot_eager"))
+    @parametrize(
+        "seed",
+        [
+            subtest(x, decorators=[slowTest] * (x in SLOW_SEEDS))
+            for x in seeds("aot_eager")
+        ],
+    )
     def test_aot_eager(self, seed):
         self.check(seed, "aot_eager")
 

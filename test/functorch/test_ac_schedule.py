@@ -11,6 +11,7 @@ from torch.testing._internal.common_utils import (
     parametrize,
     run_tests,
     slowTest,
+    subtest,
     TestCase,
 )
 
@@ -79,7 +80,9 @@ class TestSchedule(TestCase):
         one, two = (self.lowest(Towers(n), x) for n in (1, 2))
         self.assertLess(two.peak_bytes, 1.15 * one.peak_bytes)
 
-    @parametrize("noise", NOISES)
+    @parametrize(
+        "noise", [subtest(x, decorators=[slowTest] * (x != "dropout")) for x in NOISES]
+    )
     def test_random_op_is_replayed_rather_than_saved(self, noise):
         x = torch.randn(8192, 16)
         noisy, plain = (

@@ -176,6 +176,7 @@ class TestEstimate(MemoryLimitTestCase):
             r"  with the expert +\d\.\d GiB ",
         )
 
+    @slowTest
     def test_batch_size_is_found_for_a_function_that_takes_none(self):
         code, out, err = self.main(
             "mine:make_step --card 2GiB --find batch_size --json"

@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 
 # The share of the limit for what no plan accounts for.
 MARGIN = 0.01
-# The least that is left for a caching allocator to fragment, and the most on a guess.
+# The least that is left for a caching allocator to fragment, and the most on a forecast.
 LEAST_FRAGMENTATION, _MOST_FRAGMENTATION = 0.03, 0.25
 # Tensors that last are cut from the blocks that a running graph has freed. So plans that
 # have not run yet are taken to fragment this share of their working memory.

@@ -384,7 +384,8 @@ class Controller:
             is_over = after.reserved_bytes > max(most_bytes, before.reserved_bytes)
             if is_over and step.calls and step.is_as_planned:
                 # A tracked step would not show it, as the ceiling holds that one down.
-                self._allocator_needs(after.reserved_bytes - self.peak.nbytes)
+                unused_bytes = after.reserved_bytes - self.peak.nbytes
+                self._allocator_needs(unused_bytes, has_held=True)
                 if step.is_lean:
                     self._needs_ceiling = True
                     self._note("reserved", report.reserved_over(after.reserved_bytes))
@@ -442,12 +443,14 @@ class Controller:
         self._enter(State.MEASURE)
         self._only_lean, self.is_settled = True, False
 
-    def _allocator_needs(self, nbytes: int) -> None:
-        """Plans that ran have shown it. Several streams can need more than any guess."""
-        if self._device_spec.caches_blocks:
-            self._needed_bytes = max(self._needed_bytes, nbytes)
-            nbytes = max(self._needed_bytes, self.trace.fragmentation_bytes)
+    def _allocator_needs(self, nbytes: int, has_held: bool = False) -> None:
+        """Plans that ran have shown it. What it ``has_held`` counts however much that is."""
+        if has_held:
+            nbytes = max(nbytes, self.trace.fragmentation_bytes)
             self.trace = replace(self.trace, fragmentation_bytes=nbytes)
+        self._leave_to_allocator(nbytes)
+        nbytes = min(nbytes, self.trace.fragmentation_bytes)
+        self._needed_bytes = max(self._needed_bytes, nbytes)
 
     def _leave_to_allocator(self, nbytes: int) -> None:
         self.trace = with_fragmentation(

@@ -68,8 +68,8 @@ def compile_inference(
 ) -> tuple[Callable[..., Any], InferenceCode]:
     token = cache.key_of("inference growth", key, sizes, limit_bytes)
     # If the code comes from AOTAutograd's cache, nothing is planned.
-    known = cache.load(token) or (0, Growth.of(gm.graph, symbols))
-    code = InferenceCode(sizes, int(_GOAL * limit_bytes), *known)
+    nbytes, growth = cache.load(token) or (0, Growth.of(gm.graph, symbols))
+    code = InferenceCode(sizes, int(_GOAL * limit_bytes), nbytes, growth)
 
     def plan(module: fx.GraphModule) -> None:
         if getattr(compiler, "__name__", None) == "inductor":

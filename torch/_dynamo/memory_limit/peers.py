@@ -35,9 +35,8 @@ _steps_since: Counter[int] = Counter()
 def _collectives_so_far() -> int:
     # The job may have ended, and not every backend counts them.
     with contextlib.suppress(RuntimeError, ValueError):
-        return (
-            dist.distributed_c10d._get_default_group()._get_sequence_number_for_group()
-        )
+        group: Any = dist.distributed_c10d._get_default_group()
+        return group._get_sequence_number_for_group()
     return 0
 
 
@@ -50,7 +49,7 @@ class Peers:
     def __init__(self) -> None:
         # torchrun's store outlives a restart of its workers.
         prefix = f"memory_limit/{os.getenv('TORCHELASTIC_RESTART_COUNT', 0)}"
-        store = dist.distributed_c10d._get_default_store()
+        store: Any = dist.distributed_c10d._get_default_store()
         self._store = dist.PrefixStore(prefix, store)
         self._rank, self._count = dist.get_rank(), dist.get_world_size()
         group: Any = dist.group.WORLD
