@@ -25,11 +25,13 @@ class Block(nn.Module):
 
     def __init__(self, width):
         super().__init__()
-        self.linear = nn.Linear(width, width, bias=False)
+        self.linear, self.activations = nn.Linear(width, width, bias=False), 1
 
     def forward(self, x):
         x = F.dropout(self.linear(x), 0.2)
-        return x[torch.randperm(len(x), device=x.device)].tanh()
+        for _ in range(self.activations):
+            x = x.tanh()
+        return x[torch.randperm(len(x), device=x.device)]
 
 
 def encoder(device, frozen=0):
@@ -77,7 +79,7 @@ class TestDraws(MemoryLimitTestCase):
     def test_a_stage_that_trains_nothing_takes_its_seeds_too(self, device):
         model, x, _ = encoder(device, frozen=1)
         for block in model:  # Enough work for a host to have the graph cut by layers.
-            block.linear = nn.Sequential(block.linear, *(nn.GELU() for _ in range(6)))
+            block.activations = 4
         run = torch.compile(model)
         with torch.no_grad():
             expected = self.draw(run, x)

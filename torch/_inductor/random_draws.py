@@ -111,8 +111,7 @@ def share_seeds(graph: fx.Graph) -> None:
         node.target, node.args = _shared_seeds, (len(seeds), seeds.device)
 
 
-def orders_draws() -> bool:
-    """Whether a plan may differ from the default one, which keeps stock's code."""
+def _may_be_planned() -> bool:
     return (
         observer_cache_key() is not None
         or config.activation_memory_budget != 1
@@ -120,18 +119,22 @@ def orders_draws() -> bool:
     )
 
 
-def _draws(node: BaseSchedulerNode) -> bool:
-    origin = getattr(node.node, "fx_node", None) if node.is_extern() else None
-    return origin is not None and any(
-        draws_random_numbers(op) or may_draw(op) for op in nested_nodes(origin)
-    )
+def _draws(node: fx.Node | None) -> bool:
+    ops = nested_nodes(node) if node else ()
+    return any(draws_random_numbers(op) or may_draw(op) for op in ops)
+
+
+def orders_draws(gm: fx.GraphModule | None) -> bool:
+    """Whether the code for ``gm`` may differ from stock's, for a cache's key."""
+    nodes = gm.graph.nodes if _may_be_planned() and gm is not None else ()
+    return sum(map(_draws, nodes)) > 1
 
 
 def order_draws(nodes: Sequence[BaseSchedulerNode]) -> None:
     from torch._inductor.dependencies import WeakDep
 
-    if not orders_draws():
-        return
-    for earlier, later in itertools.pairwise(filter(_draws, nodes)):
+    calls = (node for node in nodes if node.is_extern()) if _may_be_planned() else ()
+    draws = (call for call in calls if _draws(getattr(call.node, "fx_node", None)))
+    for earlier, later in itertools.pairwise(draws):
         name = next(iter(earlier.get_buffer_names()))
         later.add_fake_dep(WeakDep(name, later.get_name(), is_fake=True))

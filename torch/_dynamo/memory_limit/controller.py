@@ -298,7 +298,13 @@ class Controller:
     def _keep_to_device(self) -> None:
         """Libraries take memory as they load, so each tracked step asks again."""
         obtainable_bytes = allocator.obtainable_bytes(self.device)
+        old_bytes = self.limit_bytes
         self.limit_bytes = min(self._asked_bytes, obtainable_bytes or self._asked_bytes)
+        if self.limit_bytes < (1 - MARGIN) * old_bytes:
+            # What the allocator needed beside larger plans counts only as a forecast.
+            nbytes, self._needed_bytes = self.trace.fragmentation_bytes, 0
+            self.trace = replace(self.trace, fragmentation_bytes=0)
+            self._leave_to_allocator(nbytes)
         if self.limit_bytes < self._asked_bytes:
             self._note(
                 "device",
