@@ -59,7 +59,9 @@ def unequal_batches(build, rank):
 @config.patch(activation_memory_tiling=False)
 def offloading(build, rank):
     """The layers' inputs alone would take half of the limit."""
-    expected = train(build(True, depth=16), [2048] * 5)
+    # DDP's optimizer refuses buckets this small, and a limit turns it off too.
+    with torch._dynamo.config.patch(optimize_ddp=False):
+        expected = train(build(True, depth=16), [2048] * 5)
     limit = MemoryLimit(2 * LIMIT, host="16MiB")
     return expected, train(build(True, depth=16), [2048] * 5, limit), str(limit)
 
