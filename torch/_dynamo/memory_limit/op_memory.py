@@ -57,10 +57,10 @@ class OpMemory:
         leaves = tree_leaves((args, kwargs))
         tensors = [x for x in leaves if isinstance(x, torch.Tensor)]
         is_dense = all(x.layout == torch.strided and not x.is_nested for x in tensors)
-        if op.is_view or not is_dense:
+        if op.is_view or op._schema.is_mutable or not is_dense:
             return OpBytes()
         # For a custom op, and for a result whose size data decides.
-        guess = OpBytes(sum(map(tensor_bytes, tensors)) * (not op._schema.is_mutable))
+        guess = OpBytes(sum(map(tensor_bytes, tensors)))
         if op.namespace != "aten":
             return guess
         if (key := (op, *kwargs, *map(_describe, leaves))) not in self._known:
@@ -96,8 +96,7 @@ class OpMemory:
         results = [x for x in tree_leaves(node.meta["val"]) if torch.is_tensor(x)]
         if not any(x.device == self._device for x in results):
             return OpBytes()
-        is_new = not node.target._schema.is_mutable  # type: ignore[union-attr]
         return OpBytes(
-            is_new * sum(map(tensor_bytes, results)),
+            sum(map(tensor_bytes, results)),
             self._backend.workspace_bytes(node),
         )
