@@ -35,10 +35,8 @@ from torch._functorch._aot_autograd.descriptors import (
     SubclassGetAttrAOTInput,
 )
 from torch.fx.experimental.proxy_tensor import is_sym_node
-from torch.utils._python_dispatch import (
-    _disable_current_modes,
-    is_traceable_wrapper_subclass,
-)
+from torch.utils._mode_utils import no_dispatch
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 
 if TYPE_CHECKING:
@@ -164,13 +162,15 @@ class _Watched:
             return checksum(self._weight) if has_bytes else None
         if (storage := self._storage()) is None or not storage.nbytes():
             return None
-        return checksum(self._witness.new_empty(0).set_(storage, *self._view))
+        with no_dispatch():  # By its schema, a mode would take it for a write.
+            tensor = self._witness.new_empty(0).set_(storage, *self._view)
+        return checksum(tensor)
 
 
 @contextlib.contextmanager
-def _unseen() -> Iterator[None]:
-    """These ops are no part of the user's step."""
-    with torch.no_grad(), _disable_current_modes(), torch._C.DisableTorchFunction():
+def _as_plain_tensors() -> Iterator[None]:
+    """Dispatch modes stay on, so that the sums count toward the limit."""
+    with torch.no_grad(), torch._C.DisableTorchFunction():
         yield
 
 
@@ -180,7 +180,7 @@ class Watch:
     def __init__(
         self, args: Sequence[Any], positions: Iterable[int], names: Sequence[str]
     ) -> None:
-        with _unseen():
+        with _as_plain_tensors():
             self._watched = [
                 _Watched(part, names[i])
                 for i in positions
@@ -190,7 +190,7 @@ class Watch:
     def check(self, *_: Any) -> None:
         """Sums are compared when all of backward is queued, so the host waits once."""
         sums = []
-        with _unseen():
+        with _as_plain_tensors():
             for own in self._watched:
                 if own.has_new_version:
                     raise RuntimeError(_message(own.name))
@@ -210,7 +210,8 @@ def _compare(sums: list[tuple[torch.Tensor, torch.Tensor, str]]) -> None:
         first, later = (torch.cat([pair[i] for pair in pairs]) for i in (0, 1))
         return first.shape != later.shape or bool((first != later).any())
 
-    with _unseen():
+    # The engine has had this stream wait for all others, which no mode can see.
+    with _as_plain_tensors(), no_dispatch():
         for device in {first.device for first, *_ in sums}:
             if differs(own := [x for x in sums if x[0].device == device]):
                 raise RuntimeError(_message(next(x[2] for x in own if differs([x]))))
