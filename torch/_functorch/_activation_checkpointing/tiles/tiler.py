@@ -53,7 +53,9 @@ class Tiler:
         """None if it cannot be traced."""
         size = tile_size(region, count)
         writes = (tuple(p.writes.values()) for p in region.placements.values())
-        key = size, region.length, region.operands, *zip(region.placements, writes)
+        # The same steps hand on other results in another block.
+        ends = region.operands, tuple(region.exports.items())
+        key = size, region.length, ends, *zip(region.placements, writes)
         if key not in self._loops:
             self._loops[key] = None
             with dispensable():
