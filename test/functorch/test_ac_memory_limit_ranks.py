@@ -265,8 +265,10 @@ class TestRanks(TestCase):
                 key = f"{name}_with_a_host"
                 for expected, run, table in (first[key], second[key]):
                     self.assertLessEqual(max(run.peaks), 2 * LIMIT)
-                    self.assertEqual(run.losses, expected.losses, atol=0, rtol=0)
-                    self.assertRegex(table, r"offloaded at once +[\d.]+ MiB")
+                    # A lean plan takes the loss from logsumexp, which rounds otherwise.
+                    self.assertEqual(run.losses, expected.losses, atol=0, rtol=1e-6)
+                    # FSDP2's shards leave more room, and no more is sent than must be.
+                    self.assertRegex(table, r"offloaded at once +[\d.]+ [KM]iB")
         with self.subTest("DDP's optimizer does not multiply a graph's limit"):
             self.assertLessEqual(first["per_graph"], 1.03 * LIMIT)
 

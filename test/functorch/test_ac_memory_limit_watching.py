@@ -2,6 +2,7 @@
 """A step that changes after the limit has settled gets new plans, or a refusal."""
 
 import copy
+import re
 from unittest import mock
 
 from ac_common_limit import MemoryLimitTestCase, Model, tokens, train
@@ -133,19 +134,41 @@ class TestWatching(MemoryLimitTestCase):
             with self.assertRaisesRegex(torch.OutOfMemoryError, "cannot be met"):
                 peaks(limit, lambda: step(1000), 4)
 
-    def test_the_workspace_of_eager_code_is_planned_for(self):
+    def assertWorkspaceIsPlannedFor(self, eager_code):
         model, limit = Model(depth=3), MemoryLimit(6 * MiB)
         model.compile(backend="aot_eager")
 
         def step():
             loss = model(tokens(1024))
-            torch.zeros(1024, 512).logsumexp(-1)  # It takes as much again.
+            eager_code(torch.zeros(1024, 512))  # It takes as much again.
             loss.backward()
             model.zero_grad()
 
         found = peaks(limit, step, 5)
         self.assertLessEqual(max(found), 6 * MiB)
         self.assertEqual(limit.peak_bytes, found[-1], atol=0, rtol=0.02)
+
+    def test_the_workspace_of_eager_code_is_planned_for(self):
+        self.assertWorkspaceIsPlannedFor(lambda x: x.logsumexp(-1))
+
+    def test_the_workspace_of_an_inplace_op_is_planned_for(self):
+        self.assertWorkspaceIsPlannedFor(lambda x: x.mul_(x > 0))
+
+    def test_a_refusal_counts_the_workspace_of_a_graphs_kernels(self):
+        weight = torch.nn.Parameter(torch.ones(1, 16, 3, 3))
+        x = torch.ones(1, 16, 32, 32)
+        run = torch.compile(lambda: F.conv2d(x, weight).sum(), backend="aot_eager")
+
+        def step():
+            run().backward()  # ATen unfolds the input, to eight times its size.
+            weight.grad = None
+
+        with self.assertRaises(torch.OutOfMemoryError) as refusal:
+            peaks(MemoryLimit("128KiB"), step, 3)
+        lowest = int(re.search(r"\((\d+) bytes", str(refusal.exception))[1])
+        self.assertGreater(lowest, 8 * x.nbytes)
+        found = peaks(MemoryLimit(lowest + 1024), step, 3)
+        self.assertLessEqual(max(found), lowest + 1024)
 
     def test_sizes_that_first_come_together_are_refused_at_once(self):
         model, limit = Model(depth=1), MemoryLimit(2 * MiB)

@@ -40,8 +40,8 @@ class TestPlanSpec(BudgetTestCase):
     @parametrize("budget", [0.0, 0.5])
     @parametrize("dynamic", [False, subtest(True, decorators=[slowTest])])
     def test_a_stored_plan_gives_the_same_step_without_a_search(self, budget, dynamic):
-        inputs = batch(6, 100)
-        first = train(model(), inputs, budget, dynamic=dynamic)
+        # Each compile gets its own batch, as it marks the dynamic sizes of what it saves.
+        first = train(model(), batch(6, 100), budget, dynamic=dynamic)
         (spec,) = (plan.spec for plan in first.plans)
         self.assertTrue(first.tile_counts)
         self.assertFalse(
@@ -55,7 +55,7 @@ class TestPlanSpec(BudgetTestCase):
             mock.patch.object(SavedSetSearch, "__init__", side_effect=SystemExit),
             mock.patch.object(OptionFinder, "__init__", side_effect=SystemExit),
         ):
-            second = train(model(), inputs, budget, dynamic=dynamic)
+            second = train(model(), batch(6, 100), budget, dynamic=dynamic)
         self.assertEqual(second.gradients, first.gradients, atol=0, rtol=0)
         self.assertEqual(second.peak_bytes, first.peak_bytes)
         self.assertEqual(second.plans[0].summary, first.plans[0].summary)

@@ -1,6 +1,9 @@
 # Owner(s): ["module: functorch"]
+import functools
+
 from ac_common import BudgetTestCase, run_step, Stack
 from ac_common_peak import plan_and_measure, WORKLOADS
+from activation_benchmark.measure import peak_bytes
 
 import torch
 import torch._inductor.config
@@ -164,6 +167,23 @@ class TestPredictions(BudgetTestCase):
         _, by_saved_bytes = plan_and_measure(Scan(), [x], 0.0, "dp")
         _, by_peak = plan_and_measure(Scan(), [x], 0.0, "peak_aware")
         self.assertLessEqual(by_peak, by_saved_bytes)
+
+    def test_a_frozen_convolutions_backward_does_not_unfold_its_input(self):
+        def backward(x, weight, mask):
+            geometry = (1, 1), (1, 1), (1, 1), False, (0, 0), 1
+            op = torch.ops.aten.convolution_backward
+            return op(x, x, weight, None, *geometry, [True, mask, False])
+
+        x, weight = torch.zeros(1, 16, 16, 16), torch.zeros(16, 16, 3, 3)
+        for mask in (False, True):
+            call = functools.partial(backward, mask=mask)
+            graph = make_fx(call, tracing_mode="fake")(x, weight).graph
+            (node,) = (n for n in graph.nodes if "convolution" in n.name)
+            results = x.nbytes + mask * weight.nbytes
+            self.assertEqual(
+                BackendModel().workspace_bytes(node) + results,
+                peak_bytes(functools.partial(call, x, weight)),
+            )
 
     def test_a_tile_of_one_image_stays_channels_last(self):
         self.assertPredicted(

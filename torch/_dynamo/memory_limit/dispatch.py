@@ -155,7 +155,7 @@ class Dispatcher:
         for number, plan in version.plans.items():
             stage = graph.stages[number]
             scale, needs = stage.scale(version, sizes), stage.needs(version, sizes)
-            may_drop = stage.rerun and not (is_hooked or plan.is_lowest)
+            may_drop = stage.can_rerun(version, is_hooked)
             if not (may_drop or plan.is_lowest):
                 if not plan.is_default:
                     return False

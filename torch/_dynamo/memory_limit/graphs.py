@@ -87,6 +87,11 @@ class Stage:
     # Whether the user's hooks take what it saves.
     is_hooked: bool = False
 
+    def can_rerun(self, version: Version, is_hooked: bool) -> bool:
+        """Whether a call could drop what it saves, and would gain by that."""
+        plan = version.plans[self.id.number]
+        return bool(self.rerun) and not (is_hooked or plan.is_lowest)
+
     def scale(self, version: Version, sizes: Sizes) -> float:
         """The most by which its bytes at ``sizes`` exceed those that were predicted."""
         return max(self.growth.factor(version.sizes, sizes), 1)

@@ -18,7 +18,7 @@ from typing import Any, TYPE_CHECKING
 import torch
 from torch.utils._mode_utils import no_dispatch
 from .host_pool import as_bytes, HostPool
-from .storages import is_plain
+from .storages import is_plain, Shell
 
 
 if TYPE_CHECKING:
@@ -154,18 +154,15 @@ class Held:
     """What stands in for a tensor. Calling it gives the tensor back."""
 
     def __init__(self, slot: Slot, tensor: torch.Tensor, is_checked: bool) -> None:
-        self.slot, self._is_checked = slot, is_checked
-        self._view = tensor.storage_offset(), tensor.size(), tensor.stride()
-        # It shares the tensor's version counter and none of its bytes.
-        self._witness, self._version = tensor.detach(), tensor._version
-        self._witness.data = tensor.new_empty(0)
+        self.slot, self._shell, self._is_checked = slot, Shell(tensor), is_checked
 
     def __call__(self) -> torch.Tensor:
+        shell = self._shell
         # Autograd leaves this check to whoever gives it hooks.
-        if self._is_checked and self._witness._version != self._version:
+        if self._is_checked and shell.version != shell.first_version:
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified "
-                f"by an inplace operation: a tensor of size {list(self._view[1])} is at "
-                f"version {self._witness._version}; expected version {self._version}."
+                f"by an inplace operation: a tensor of size {list(shell.shape)} is at "
+                f"version {shell.version}; expected version {shell.first_version}."
             )
-        return self._witness.new_empty(0).set_(self.slot.storage(), *self._view)
+        return shell.over(self.slot.storage())

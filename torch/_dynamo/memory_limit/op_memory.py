@@ -1,4 +1,4 @@
-"""What an op of eager code is about to allocate: its results, and its kernel's workspace."""
+"""What a call of an op is about to allocate: its results, and its kernel's workspace."""
 
 from __future__ import annotations
 
@@ -6,8 +6,10 @@ import logging
 from typing import Any, NamedTuple, TYPE_CHECKING
 
 import torch
-from torch import fx
-from torch._functorch._activation_checkpointing.analysis.ops import tensor_bytes
+from torch._functorch._activation_checkpointing.analysis.ops import (
+    node_of_call,
+    tensor_bytes,
+)
 from torch._functorch._activation_checkpointing.memory.backend import BackendModel
 from torch._functorch._activation_checkpointing.memory.workspace import WorkspaceProbe
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -57,46 +59,37 @@ class OpMemory:
         leaves = tree_leaves((args, kwargs))
         tensors = [x for x in leaves if isinstance(x, torch.Tensor)]
         is_dense = all(x.layout == torch.strided and not x.is_nested for x in tensors)
-        if op.is_view or op._schema.is_mutable or not is_dense:
+        if op.is_view or torch.Tag.inplace_view in op.tags or not is_dense:
             return OpBytes()
         # For a custom op, and for a result whose size data decides.
-        guess = OpBytes(sum(map(tensor_bytes, tensors)))
+        guess = OpBytes(0 if op._schema.is_mutable else sum(map(tensor_bytes, tensors)))
         if op.namespace != "aten":
             return guess
         if (key := (op, *kwargs, *map(_describe, leaves))) not in self._known:
             self._probe.headroom_bytes = headroom_bytes
+            self._known[key] = guess
             try:
                 with _disable_current_modes(), torch._C.DisableTorchFunction():
-                    self._known[key] = self._bytes(self._as_node(op, args, kwargs))
-            except (
-                Exception
-            ):  # Not every op runs on fake tensors, and none must fail here.
+                    self._known[key] = self._bytes(op, args, kwargs)
+            except Exception:
+                # Not every op runs on fake tensors, and none must fail here.
                 log.debug("The memory of %s is guessed", op, exc_info=True)
-                self._known[key] = guess
         return self._known[key]
 
-    def _as_node(self, op: Any, args: Any, kwargs: Any) -> fx.Node:
-        graph = fx.Graph()
-
-        def operand(x: torch.Tensor) -> fx.Node:
-            node = graph.placeholder("x")
-            node.meta["val"] = torch.empty_strided(
+    def _bytes(self, op: torch._ops.OpOverload, args: Any, kwargs: Any) -> OpBytes:
+        def fake(x: torch.Tensor) -> torch.Tensor:
+            return torch.empty_strided(
                 x.shape, x.stride(), dtype=x.dtype, device=x.device
             )
-            return node
 
+        writes = op._schema.is_mutable
         with self._mode:
-            operands = tree_map_only(torch.Tensor, operand, (args, kwargs))
-            values: Any = fx.map_arg(operands, lambda x: x.meta["val"])
-            node = graph.call_function(op, *operands)
-            node.meta["val"] = op(*values[0], **values[1])
-        return node
-
-    def _bytes(self, node: fx.Node) -> OpBytes:
-        results = [x for x in tree_leaves(node.meta["val"]) if torch.is_tensor(x)]
+            args, kwargs = tree_map_only(torch.Tensor, fake, (args, kwargs))
+            result = kwargs.get("out", args[0]) if writes else op(*args, **kwargs)
+        results = [x for x in tree_leaves(result) if torch.is_tensor(x)]
         if not any(x.device == self._device for x in results):
             return OpBytes()
         return OpBytes(
-            sum(map(tensor_bytes, results)),
-            self._backend.workspace_bytes(node),
+            0 if writes else sum(map(tensor_bytes, results)),
+            self._backend.workspace_bytes(node_of_call(op, args, kwargs, result)),
         )

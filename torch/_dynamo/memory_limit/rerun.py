@@ -33,7 +33,7 @@ from torch._functorch._aot_autograd.node_hooks import collecting_nodes, replace_
 from torch._higher_order_ops.generator_replay import drawing_from, generator_states
 from torch._library.utils import is_builtin
 from torch.utils._pytree import tree_leaves
-from .writes import positions_of, Watch
+from .writes import argument_positions, Watch
 
 
 if TYPE_CHECKING:
@@ -89,7 +89,7 @@ def rerun_inputs(problem: Problem) -> RerunInputs | None:
     ):
         return None
     needed = (node for node in backward_needs(info, ()).saved if node not in mutated)
-    return RerunInputs(positions_of(mutated), positions_of(needed))
+    return RerunInputs(argument_positions(mutated), argument_positions(needed))
 
 
 def _unreachable(_: None) -> torch.Tensor:

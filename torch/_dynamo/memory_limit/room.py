@@ -48,14 +48,21 @@ class Room:
                 call.drop_saved()
 
     def before_op(
-        self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], live_bytes: int
+        self,
+        op: Any,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        live_bytes: int,
+        is_eager: bool,
     ) -> int:
-        """Make room for an eager op, and return its workspace."""
+        """Return an op's workspace. A graph's call has made room for its own ops."""
         is_large = self._has_kernels and (
             sum(x.nbytes() for x in storages_of(args)) > _NEGLIGIBLE * self.limit_bytes
         )
-        if not (is_large or (self.is_left and self._calls)):
+        needs_room = is_eager and self.is_left and self._calls
+        if not (is_large or needs_room):
             return 0
         nbytes = self._ops.of(op, args, kwargs, self.limit_bytes - live_bytes)
-        self.make(live_bytes + sum(nbytes))
+        if needs_room:
+            self.make(live_bytes + sum(nbytes))
         return nbytes.workspace_bytes * self._has_kernels

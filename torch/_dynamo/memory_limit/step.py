@@ -126,7 +126,7 @@ class Step:
             return drawing(code.run, *args)
         plan, is_hooked = version.plans[number], has_saved_tensors_hooks()
 
-        may_rerun = stage.rerun and not (has_room or is_hooked or plan.is_lowest)
+        may_rerun = not has_room and stage.can_rerun(version, is_hooked)
         room = tracker.room if tracker else None
         may_drop = bool(may_rerun and room and room.is_left and version.is_default)
         offloader = self._offloader if may_offload and not is_hooked else None
@@ -139,7 +139,7 @@ class Step:
         def forward() -> tuple[Any, Any]:
             rerun = watch = None
             stand_ins = {}
-            if may_rerun:
+            if may_rerun and stage.rerun:
                 stand_ins = offloader.stand_ins(stage, args) if offloader else {}
                 after = tracker.after_rerun if tracker else lambda: None
                 names = code.input_names

@@ -99,6 +99,25 @@ def storages_of(values: Iterable[Any]) -> Iterator[torch.UntypedStorage]:
         yield from itertools.filterfalse(is_pooled, found)
 
 
+class Shell:
+    """A tensor without its bytes. It has the layout, and shares the version counter."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.dtype, self.shape = tensor.dtype, tensor.shape
+        self._offset, self._stride = tensor.storage_offset(), tensor.stride()
+        self._witness = tensor.detach()
+        self._witness.data = tensor.new_empty(0)
+        self.first_version = self.version
+
+    @property
+    def version(self) -> int:
+        return 0 if self._witness.is_inference() else self._witness._version
+
+    def over(self, storage: torch.UntypedStorage) -> torch.Tensor:
+        empty = self._witness.new_empty(0)
+        return empty.set_(storage, self._offset, self.shape, self._stride)
+
+
 class LiveStorages:
     """
     An accelerator's total is its allocator's, and storages only say whose the bytes are.

@@ -152,7 +152,7 @@ class Tracker:
     ) -> None:
         self.ceiling, self._feeding, self._offloads = ceiling, feeding, offloads
         self.inputs = InputUses()
-        # Without it, no eager op is looked at before it runs.
+        # Without it, no op is looked at before it runs.
         self.room: Room | None = None
         self.trained = False
         self.eager_flops = 0
@@ -266,10 +266,13 @@ class Tracker:
             self.room.make(self.storages.live_bytes + nbytes)
 
     def before_op(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> int:
-        """Return the workspace that an eager op is about to take, and no tensor shows."""
-        if self.room is None or self._running or self._in_inference:
+        """Return the workspace that an op is about to take, and no tensor shows."""
+        is_eager = self._running is None
+        # An accelerator's records show that of a graph's kernels.
+        is_recorded = not is_eager and self.storages.device.type != "cpu"
+        if self.room is None or self._in_inference or is_recorded:
             return 0
-        return self.room.before_op(op, args, kwargs, self.storages.live_bytes)
+        return self.room.before_op(op, args, kwargs, self.storages.live_bytes, is_eager)
 
     def ran(
         self, op: Any, operands: Sequence[Any], result: Any, workspace_bytes: int

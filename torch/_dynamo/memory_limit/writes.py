@@ -37,6 +37,7 @@ from torch._functorch._aot_autograd.descriptors import (
 from torch.fx.experimental.proxy_tensor import is_sym_node
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+from .storages import Shell
 
 
 if TYPE_CHECKING:
@@ -53,11 +54,11 @@ _SLICES = 16
 # Parts of Dynamo's names that say how it reached a tensor.
 _NOISE = re.compile(r"[LG]|__\w+|_(modules|parameters|buffers|orig_mod)|cell_contents")
 
-# By backward pass, the comparisons that wait for its end, each with a tensor's name.
-_pending: dict[int, list[tuple[torch.Tensor, torch.Tensor, str]]] = {}
+# By backward pass, the comparisons that wait for its end.
+_pending: dict[int, list[tuple[torch.Tensor, torch.Tensor, _Watched]]] = {}
 
 
-def positions_of(inputs: Iterable[fx.Node]) -> tuple[int, ...]:
+def argument_positions(inputs: Iterable[fx.Node]) -> tuple[int, ...]:
     """Among a graph's arguments, those of these inputs of its joint graph."""
     positions = {}
     for node in filter(is_tensor, inputs):
@@ -84,7 +85,7 @@ def reread_inputs(problem: Problem, spec: PlanSpec) -> tuple[int, ...]:
         for operand in node.all_input_nodes
     )
     copied = find_mutated_inputs(planned.joint_graph, info)
-    return positions_of(x for x in info.inputs if x in read and x not in copied)
+    return argument_positions(x for x in info.inputs if x in read and x not in copied)
 
 
 def input_names(gm: fx.GraphModule) -> list[str]:
@@ -126,9 +127,10 @@ def _plain_parts(value: Any) -> Iterator[torch.Tensor]:
         yield value
 
 
-def _message(name: str) -> str:
-    return (
-        f"MemoryLimit: {name} was modified by an inplace operation between a compiled "
+def _written(name: str, shell: Any) -> RuntimeError:
+    return RuntimeError(
+        f"MemoryLimit: {name} ({describe_tensor(shell)}) "
+        "was modified by an inplace operation between a compiled "
         "graph's forward and its backward. To keep to the limit, that backward computes "
         "from it again, so its gradients would be wrong. Make the write after backward, "
         "or out of place (x = x + y), or give the graph a clone, or raise the limit "
@@ -140,20 +142,11 @@ class _Watched:
     """It keeps no activation alive, as one may be on its way to the host."""
 
     def __init__(self, tensor: torch.Tensor, name: str) -> None:
-        self.name = f"{name} ({describe_tensor(tensor)})"
+        self.name, self.shell = name, Shell(tensor)
         # An assignment to a weight's .data gives it another storage.
         self._weight = tensor if isinstance(tensor, torch.nn.Parameter) else None
         self._storage = weakref.ref(tensor.untyped_storage())
-        self._view = tensor.storage_offset(), tensor.size(), tensor.stride()
-        # It shares the tensor's version counter and none of its bytes.
-        self._witness = tensor.detach()
-        self._witness.data = tensor.new_empty(0)
-        self._version = None if tensor.is_inference() else tensor._version
         self.first_sum: Any = self.sum()
-
-    @property
-    def has_new_version(self) -> bool:
-        return self._version is not None and self._witness._version != self._version
 
     def sum(self) -> torch.Tensor | None:
         """None if it has been freed, and so cannot have been written."""
@@ -163,7 +156,7 @@ class _Watched:
         if (storage := self._storage()) is None or not storage.nbytes():
             return None
         with no_dispatch():  # By its schema, a mode would take it for a write.
-            tensor = self._witness.new_empty(0).set_(storage, *self._view)
+            tensor = self.shell.over(storage)
         return checksum(tensor)
 
 
@@ -192,10 +185,10 @@ class Watch:
         sums = []
         with _as_plain_tensors():
             for own in self._watched:
-                if own.has_new_version:
-                    raise RuntimeError(_message(own.name))
+                if own.shell.version != own.shell.first_version:
+                    raise _written(own.name, own.shell)
                 if (later := own.sum()) is not None:
-                    sums.append((own.first_sum, later, own.name))
+                    sums.append((own.first_sum, later, own))
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             self._watched = []
         if (task := torch._C._current_graph_task_id()) not in _pending:
@@ -205,7 +198,7 @@ class Watch:
         _pending[task] += sums
 
 
-def _compare(sums: list[tuple[torch.Tensor, torch.Tensor, str]]) -> None:
+def _compare(sums: list[tuple[torch.Tensor, torch.Tensor, _Watched]]) -> None:
     def differs(pairs: Sequence[Any]) -> bool:
         first, later = (torch.cat([pair[i] for pair in pairs]) for i in (0, 1))
         return first.shape != later.shape or bool((first != later).any())
@@ -214,4 +207,5 @@ def _compare(sums: list[tuple[torch.Tensor, torch.Tensor, str]]) -> None:
     with _as_plain_tensors(), no_dispatch():
         for device in {first.device for first, *_ in sums}:
             if differs(own := [x for x in sums if x[0].device == device]):
-                raise RuntimeError(_message(next(x[2] for x in own if differs([x]))))
+                written = next(x[2] for x in own if differs([x]))
+                raise _written(written.name, written.shell)

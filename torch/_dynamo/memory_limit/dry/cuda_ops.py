@@ -13,8 +13,9 @@ import warnings
 from typing import Any, TYPE_CHECKING
 
 import torch
-from torch import fx, Tensor
+from torch import Tensor
 from torch._functorch._activation_checkpointing.analysis.flops import count_flops
+from torch._functorch._activation_checkpointing.analysis.ops import node_of_call
 from torch._functorch._activation_checkpointing.memory.backend import BackendModel
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
@@ -122,19 +123,6 @@ def choosing_as_cuda(capability: int) -> Iterator[None]:
         yield
 
 
-def _as_node(op: Any, args: Any, kwargs: Any, result: Any) -> fx.Node:
-    graph = fx.Graph()
-
-    def operand(x: Tensor) -> fx.Node:
-        node = graph.placeholder("x")
-        node.meta["val"] = x
-        return node
-
-    node = graph.call_function(op, *tree_map_only(Tensor, operand, (args, kwargs)))
-    node.meta["val"] = result
-    return node
-
-
 @functools.cache
 def _runs_no_kernel(op: Any) -> bool:
     is_view = op.is_view or op.overloadpacket in (aten.set_, aten._unsafe_view)
@@ -155,7 +143,7 @@ class EagerKernels(TransparentMode):
             return result
         key, _ = describe_call(op, args, kwargs)
         if key is None or key not in self._known:
-            node, model = _as_node(op, tuple(args), kwargs, result), BackendModel()
+            node, model = node_of_call(op, args, kwargs, result), BackendModel()
             with _disable_current_modes():
                 seconds = model.seconds(node, count_flops(node))
                 self._known[key] = seconds, model.workspace_bytes(node)

@@ -1,6 +1,7 @@
 """What class of op a node is, and how large its tensors are."""
 
 import math
+from typing import Any
 
 import torch
 import torch.utils._pytree as pytree
@@ -46,3 +47,18 @@ def mutates(node: fx.Node) -> bool:
 
 def tensors_of(node: fx.Node) -> list[torch.Tensor]:
     return list(filter(torch.is_tensor, pytree.tree_leaves(node.meta.get("val"))))
+
+
+def node_of_call(op: Any, args: Any, kwargs: Any, result: Any) -> fx.Node:
+    """An eager call, for the rules that read nodes."""
+    graph = fx.Graph()
+
+    def operand(x: torch.Tensor) -> fx.Node:
+        node = graph.placeholder("x")
+        node.meta["val"] = x
+        return node
+
+    operands = pytree.tree_map_only(torch.Tensor, operand, (tuple(args), kwargs))
+    node = graph.call_function(op, *operands)
+    node.meta["val"] = result
+    return node

@@ -83,7 +83,9 @@ def convolution_workspace_bytes(
     if small or data.dtype not in device.onednn_dtypes:
         positions = math.prod(shape_hint(result)[2:])
         columns = batch * channels * window * positions * data.element_size()
-        return columns if window > 1 or strided else 0
+        # The input's gradient is folded from a buffer that is not the allocator's.
+        unfolds = not backward or get_argument(node, "output_mask")[1]
+        return columns if unfolds and (window > 1 or strided) else 0
 
     # oneDNN reorders each operand that is not channels-last into a blocked layout.
     if channels_last:
