@@ -73,6 +73,7 @@ class MemoryLimitTestCase(BudgetTestCase):
         torch._dynamo.reset()
         if torch.cuda.is_initialized():
             # A workspace may have been cut from a large block, which then stays reserved.
+            gc.unfreeze()
             gc.collect()
             torch._C._cuda_clearCublasWorkspaces()
             torch.cuda.empty_cache()
