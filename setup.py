@@ -33,7 +33,12 @@ setup(
     license="BSD-3-Clause",
     python_requires=">=3.10",
     # Never the torch/ directory: that reaches PyTorch through the series.
-    packages=["activation_benchmark", "torch_knapsack", "torch_knapsack.estimate"],
+    packages=[
+        "activation_benchmark",
+        "torch_knapsack",
+        "torch_knapsack.estimate",
+        "torch_knapsack.trainers",
+    ],
     package_dir={
         # `sweep` and `demo` measure as the harness does.
         "activation_benchmark": "benchmarks/dynamo/activation_memory/activation_benchmark",

@@ -13,6 +13,9 @@ class Scaling:
     def __init__(self, factor):
         self.factor = factor
 
+    def wants_inference(self):
+        return True
+
     def compile(self, compiler, gm, inputs):
         run, factor = compiler(gm, inputs), self.factor
 

@@ -18,7 +18,6 @@ from torch.testing._internal.common_utils import (
     parametrize,
     run_tests,
     slowTest,
-    subtest,
 )
 
 
@@ -152,14 +151,15 @@ class TestCustomOps(BudgetTestCase):
     def test_backward_sees_the_numbers_that_forward_drew(self, use, solver):
         model, inputs = Stack(USES[use], depth=4), [torch.randn(512, 16)]
         step = self.check_against_eager(model, inputs, 0.0, solver)
-        if use not in ("fills_its_argument", "in_cond"):
+        if use != "in_cond":
             self.assertGreater(step.count_in_backward("run_with_generators"), 0)
 
     @slowTest
-    @parametrize("use", ["torch", subtest("two_results", decorators=[slowTest])])
+    @parametrize("use", ["torch", "two_results", "fills_its_argument"])
     def test_inductor_replays_too(self, use):
         model, inputs = Stack(USES[use], depth=2), [torch.randn(64, 16)]
-        self.check_against_eager(model, inputs, 0.0, backend="inductor")
+        step = self.check_against_eager(model, inputs, 0.0, backend="inductor")
+        self.assertGreater(step.count_in_backward("run_with_generators"), 0)
 
     def test_op_that_is_recomputed_twice_is_replayed_twice(self):
         model, inputs = Stack(with_two, depth=16), [torch.randn(1024, 16)]

@@ -116,11 +116,13 @@ def error(step, expected):
 @unittest.skipUnless(importlib.util.find_spec("transformers"), "needs transformers")
 class TestArchitectures(MemoryLimitTestCase):
     def train_within(self, nbytes, *case):
+        # The room for CUDA's allocator is corrected both ways, and each plan is checked.
+        count = 4 if case[-1] == "cpu" else 10
         with (
             budget_config(1.0, "dp"),
             self.assertNoLogs("torch.utils", logging.WARNING),
         ):
-            steps = train(*case, steps=4, limit=(limit := MemoryLimit(nbytes)))
+            steps = train(*case, steps=count, limit=(limit := MemoryLimit(nbytes)))
         self.assertTrue(limit.settled)
         self.assertLessEqual(max(step.peak_bytes for step in steps), nbytes)
         return steps

@@ -27,6 +27,7 @@ from torch.testing._internal.common_utils import (
     parametrize,
     run_tests,
     slowTest,
+    subtest,
     TestCase,
 )
 from torch.utils.checkpoint import checkpoint
@@ -243,6 +244,17 @@ class TestTiledLosses(TilesTestCase):
     @parametrize("ahead", [0, 32])
     def test_two_heads(self, ahead):
         self.assertNoWholeLogits(TwoHeads(ahead))
+
+    @parametrize("backend", ["aot_eager", subtest("inductor", decorators=[slowTest])])
+    def test_contrastive_loss_over_rows_and_columns(self, backend):
+        class Towers(nn.Linear):
+            def forward(self, pairs):
+                left, right = F.normalize(super().forward(pairs), dim=-1)
+                scores = left @ right.T * self.bias[0].exp()
+                labels = torch.arange(len(scores))
+                return sum(F.cross_entropy(x, labels) for x in (scores, scores.T))
+
+        self.assertTiled(Towers(8, 8), [torch.randn(2, 512, 8)], 0.3, backend=backend)
 
     def test_maximum_of_all_is_found_again_in_backward(self):
         model = LanguageModel(lambda z, y: cross_entropy(z / z.max(), y))

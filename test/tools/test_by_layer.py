@@ -1,8 +1,9 @@
 # Owner(s): ["module: functorch"]
 
+import accelerate
 import peft
 import transformers
-from ac_common_limit import MemoryLimitTestCase, Model, tokens
+from ac_common_limit import Layer, MemoryLimitTestCase, Model, tokens, train
 from test_hf import llama
 
 import torch
@@ -13,6 +14,7 @@ from torch.testing._internal.common_utils import (
     run_tests,
     subtest,
 )
+from torch.utils.memory_limit import MemoryLimit
 from torch_knapsack.by_layer import LossByLayer
 
 
@@ -60,6 +62,74 @@ class TestLossByLayer(MemoryLimitTestCase):
         loss = LossByLayer(model, lambda x: x, backend=counter)(tokens(8))
         self.assertEqual(loss, model(tokens(8)))
         self.assertEqual(counter.frame_count, 2)  # And the head.
+
+    def test_forward_runs_once_however_often_it_calls_the_model(self):
+        class Preference(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.model, self.runs = llama(), 0
+
+            def forward(self, ids):
+                self.runs += 1
+                hidden = ids.masked_fill(torch.rand(ids.shape) < 0.5, 0)
+                first, second = (self.model(x, labels=ids).loss for x in (hidden, ids))
+                return (first - second).sigmoid()
+
+        model, ids, results = Preference(), torch.randint(60, (2, 7)), []
+        for run in (model, LossByLayer(model, lambda x: x, backend="aot_eager")):
+            torch.manual_seed(0)
+            results.append(gradients(model, run(ids)))
+        self.assertEqual(*results)
+        self.assertEqual(model.runs, 2)
+
+    def test_lengths_up_to_the_largest_compile_once_and_more_keeps_the_limit(self):
+        loss_of = LossByLayer(
+            Model(depth=4), lambda x: x, largest=[1024], backend="aot_eager"
+        )
+        lengths = [300, 200, 400, 500, 1024, 700, 1000, 1400]
+        run = train(loss_of, lengths, limit := MemoryLimit(4 * 2**20))
+        self.assertEqual(run.compiles[3:-1], [0] * 4)
+        self.assertLessEqual(max(run.peaks), 4 * 2**20)
+        self.assertGreater(run.peaks[4], 3.2 * 2**20)
+        self.assertGreater(limit.recomputed_share, 0)
+
+    def test_largest_that_is_no_shape_of_the_batch_is_named(self):
+        with self.assertRaisesRegex(ValueError, "is a shape, such as .* not 2048"):
+            LossByLayer(llama(), largest=2048)
+        with self.assertRaisesRegex(ValueError, r"first input has the shape \(1, 8\)"):
+            LossByLayer(llama(), largest=[2048])(input_ids=tokens(8)[None])
+
+    @parametrize("cause", ["break", "recompile_limit", "hook"])
+    def test_a_layer_that_is_not_compiled_keeps_the_limit_and_says_why(self, cause):
+        class Odd(Layer):
+            def forward(self, x):
+                if cause == "break":
+                    torch._dynamo.graph_break()
+                return super().forward(x) / len(self.name)
+
+        def model():
+            made = Model(depth=0)
+            made.layers.extend(Odd(32) for _ in range(8))
+            for number, layer in enumerate(made.layers):
+                layer.name = "n" * (1 + number * (cause == "recompile_limit"))
+                if cause == "hook":
+                    accelerate.cpu_offload(layer.norm.requires_grad_(False), "cpu")
+            return made
+
+        expected = train(model(), [1024] * 4)
+        loss_of = LossByLayer(model(), lambda x: x, backend="aot_eager")
+        with torch._dynamo.config.patch(recompile_limit=1):
+            run = train(loss_of, [1024] * 4, limit := MemoryLimit(6 * 2**20))
+        self.assertEqual(run.losses, expected.losses)
+        self.assertLessEqual(max(run.peaks), 6 * 2**20)
+        self.assertRegex(str(limit), f"Odd.forward runs eagerly: .*{cause}")
+
+    def test_a_model_without_layers_is_one_graph(self):
+        model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Tanh(), Layer(8))
+        counter, x = CompileCounterWithBackend("eager"), torch.randn(4, 8)
+        loss_of = LossByLayer(model, torch.sum, backend=counter)
+        self.assertEqual(loss_of(x), model(x).sum())
+        self.assertEqual(counter.frame_count, 1)
 
     def test_model_without_labels_is_told_so(self):
         with self.assertRaisesRegex(ValueError, "pass labels"):

@@ -20,6 +20,7 @@ from torch.testing._internal.common_utils import (
     subtest,
 )
 from torch_knapsack.hf import limit_memory
+from torch_knapsack.trainers.largest import largest_batch
 
 
 VOCABULARY = 2048
@@ -106,7 +107,7 @@ class TestTrainer(MemoryLimitTestCase):
         checkpoint = f"{plain.args.output_dir}/checkpoint-1"
         losses, _ = train(resumed, resume_from_checkpoint=checkpoint)
         self.assertEqual(losses, expected, atol=5e-3, rtol=0)
-        self.assertIn("PeftModelForCausalLM.forward", str(limit))
+        self.assertIn("LlamaDecoderLayer.forward", str(limit))
 
         resumed.save_model()
         saved = (resumed.args.output_dir, checkpoint)
@@ -159,6 +160,29 @@ class TestTrainer(MemoryLimitTestCase):
             )
         self.assertLess(peaks[0], 6 * 2**20)
 
+    def test_metrics_of_reduced_logits_keep_the_limit_in_a_subclass(self):
+        class Own(transformers.Trainer):
+            def prediction_step(self, *args, **kwargs):
+                return super().prediction_step(*args, **kwargs)
+
+        data, peaks = rows(512, 512), []
+        trainer = self.trainer(llama(), data, Own, torch_compile_backend="aot_eager")
+        trainer.preprocess_logits_for_metrics = lambda logits, _: logits.argmax(-1)
+        trainer.compute_metrics = lambda found: {"sum": found.predictions.sum()}
+        expected = trainer.evaluate()
+        limit_memory(trainer, "6MiB")
+        with total_peak(peaks):
+            found = trainer.evaluate()
+        for key in ("eval_loss", "eval_sum"):
+            self.assertEqual(found[key], expected[key], atol=1e-4, rtol=0)
+        self.assertLess(peaks[0], 6 * 2**20)
+
+    def test_the_largest_batch_is_known_before_it_comes(self):
+        self.assertEqual(
+            largest_batch(self.trainer(llama(), rows(*range(5, 30)))), (4, 29)
+        )
+        self.assertIsNone(largest_batch(self.trainer(llama(), rows(*[9] * 8))))
+
     def test_a_refusal_ends_the_step_and_gives_checkpointing_back(self):
         model = llama()
         model.gradient_checkpointing_enable()
@@ -177,7 +201,7 @@ class TestTrainer(MemoryLimitTestCase):
         )
 
     @slowTest
-    def test_a_mixture_with_its_routers_loss_is_one_graph(self):
+    def test_a_mixture_with_its_routers_loss_gets_tiles(self):
         def mixture():
             torch.manual_seed(0)
             sizes = dict(
@@ -199,8 +223,9 @@ class TestTrainer(MemoryLimitTestCase):
         data = rows(*[128] * 4)
         expected, _ = train(self.trainer(mixture(), data))
         trainer = self.trainer(mixture(), data, torch_compile_backend="aot_eager")
-        limit_memory(trainer, "5MiB")
+        limit = limit_memory(trainer, "5MiB")
         losses, peak = train(trainer)
+        self.assertNotIn("eagerly", str(limit))
         self.assertEqual(losses, expected, atol=1e-4, rtol=0)
         self.assertLess(peak, 5 * 2**20)
 

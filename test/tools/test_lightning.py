@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import re
 import tempfile
 import time
 from unittest import mock
@@ -19,8 +20,8 @@ from torch.testing._internal.common_utils import (
     slowTest,
     subtest,
 )
-from torch_knapsack import training
 from torch_knapsack.lightning import LimitMemory
+from torch_knapsack.trainers.steps import LimitedSteps
 
 
 class Task(pl.LightningModule):
@@ -148,9 +149,8 @@ class TestLightning(MemoryLimitTestCase):
         self.assertGreater(logger.column("memory_recomputed")[-1], 0)
         self.assertNotIn("training_step", vars(model))
         if task is Task:
-            self.assertRegex(
-                str(callback.limit), r"regions\nTask.training_step .*($|\n\n)"
-            )
+            graphs = re.findall(r"(\S+) \[\d+/\d+\]", str(callback.limit))
+            self.assertEqual(graphs, ["Layer.forward", "head_and_loss"])
 
     def test_a_checkpoint_resumes_without_the_callback(self):
         limited = self.trainer(
@@ -188,9 +188,9 @@ class TestLightning(MemoryLimitTestCase):
         with self.assertRaisesRegex(ValueError, "does not work with DeepSpeed"):
             LimitMemory("1GiB").setup(trainer, Task(), "fit")
 
-    @mock.patch.object(training, "_PATIENCE", 0)
+    @mock.patch("torch_knapsack.trainers.steps._PATIENCE", 0)
     def test_a_slow_first_step_says_why_once(self):
-        steps = training.LimitedSteps(LimitMemory("1GiB").limit, speaks=True)
+        steps = LimitedSteps(LimitMemory("1GiB").limit, speaks=True)
         with contextlib.redirect_stderr(io.StringIO()) as terminal:
             for _ in range(2):
                 with steps:

@@ -34,8 +34,8 @@ def examples(page):
     return re.findall(r"```python\n(.*?)```", text, re.DOTALL)
 
 
-OF_ESTIMATE, BY_LAYER = examples("docs/estimate.md")
-EXAMPLES = [*examples("docs/fitting.md"), BY_LAYER]
+(OF_ESTIMATE,) = examples("docs/estimate.md")
+EXAMPLES = examples("docs/fitting.md")
 # Two are measured, and then the plans are chosen and checked.
 STEPS = 4
 
@@ -43,7 +43,7 @@ STEPS = 4
 @instantiate_parametrized_tests
 class TestManual(MemoryLimitTestCase):
     def test_readme_starts_with_examples_that_are_run(self):
-        self.assertEqual(examples("README.md")[:2], [EXAMPLES[0], EXAMPLES[4]])
+        self.assertEqual(examples("README.md")[:2], [EXAMPLES[0], EXAMPLES[5]])
 
     @slowTest
     def test_example_of_estimate_fits(self):

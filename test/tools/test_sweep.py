@@ -120,7 +120,8 @@ class TestCommands(TestCase):
             arms.return_value = [Arm(), Arm(checkpoint=True, sliced_loss=True)]
             code, out, err = self.main("demo --seq-len 64 --output demo.csv")
         self.assertEqual(code, 0, err)
-        self.assertIn("MemoryLimit on cpu, settled after step 5", out)
+        # It names the step that settled it, and not the last of the five.
+        self.assertRegex(out, "MemoryLimit on cpu, settled after step [34]")
         self.assertRegex(
             out, r"estimate .* --card L4 .*\nFits: (.*\n)+  with the expert +\d"
         )

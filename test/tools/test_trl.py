@@ -20,7 +20,7 @@ from torch.testing._internal.common_utils import (
     subtest,
 )
 from torch_knapsack.hf import limit_memory
-from torch_knapsack.trl_head import head
+from torch_knapsack.trainers.trl_head import head
 
 
 def tokenizer():
@@ -119,7 +119,9 @@ class TestTRL(MemoryLimitTestCase):
             same = {key: logged[key] for key in wanted}
             self.assertEqual(same, wanted, atol=1e-3, rtol=1e-3)
         self.assertEqual(logged["memory_peak_gib"] * 2**30, limit.peak_bytes)
-        self.assertRegex(str(limit), r"\nLlamaModel.forward .*\nhead ")
+        self.assertRegex(
+            str(limit), r"(?s)\nLlamaDecoderLayer.forward .*\nhead_and_loss "
+        )
         self.assertTrue(trainer.model.is_activation_checkpointing)
 
     def test_with_memory_to_spare_nothing_is_recomputed(self):

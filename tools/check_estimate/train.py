@@ -12,8 +12,9 @@ from activation_benchmark import arms, by_hand
 
 import torch
 from torch.utils.memory_limit import MemoryLimit
-from torch_knapsack.by_layer import layers_of, LossByLayer
+from torch_knapsack.by_layer import LossByLayer
 from torch_knapsack.estimate.training import OPTIMIZERS
+from torch_knapsack.trainers.layers import layers_of
 
 
 _MOST_STEPS = 10

@@ -7,7 +7,7 @@ from activation_benchmark.arms import find_head, InvalidStep, Step
 import torch
 import torch.nn.functional as F
 from torch import nn, Tensor
-from torch_knapsack.by_layer import layers_of
+from torch_knapsack.trainers.layers import layers_of
 
 
 _LAYERS = 8

@@ -2,17 +2,21 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from accelerate.utils import DynamoBackend
 from transformers import Trainer, TrainerCallback
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.memory_limit import MemoryLimit
-from torch_knapsack.hf_loss import CompiledLoss, without_checkpointing
-from torch_knapsack.training import LimitedSteps, replaced
-from torch_knapsack.trl_head import check_head, is_trls
+from torch_knapsack.trainers.ddp import inside_ddp
+from torch_knapsack.trainers.largest import first_shape, largest_batch
+from torch_knapsack.trainers.planned import PlannedModel
+from torch_knapsack.trainers.shadow import replaced
+from torch_knapsack.trainers.steps import LimitedSteps
+from torch_knapsack.trainers.trl_head import check_head, is_trls, plain_head
 from torch_knapsack.versions import check_libraries_of, check_version
 
 
@@ -34,9 +38,9 @@ def limit_memory(
     Run each of the trainer's optimizer steps under a limit, which is returned.
 
     Call it before ``trainer.train()``. The arguments are those of ``MemoryLimit``. The
-    loss is compiled, with the trainer's ``torch_compile_backend`` if it has one, and the
-    model's gradient checkpointing is off meanwhile. An evaluation that needs only the
-    loss keeps the limit too. Predictions and saving see the model as it was.
+    model is compiled by layer, with the trainer's ``torch_compile_backend`` if it has one,
+    and the limit takes the place of its gradient checkpointing. An evaluation keeps the
+    limit too, unless it keeps whole logits. Saving sees the model as it was.
     """
     if not isinstance(trainer, Trainer):
         raise TypeError(
@@ -68,59 +72,81 @@ def limit_memory(
     return memory_limit
 
 
+def _planned_model(trainer: Trainer) -> PlannedModel:
+    models = trainer.model, getattr(trainer, "ref_model", None)
+    return PlannedModel(
+        [model for model in models if model is not None],
+        backend=trainer.args.torch_compile_backend or "inductor",
+        mode=trainer.args.torch_compile_mode,
+    )
+
+
 class _Limiter(TrainerCallback):
     def __init__(self, trainer: Trainer, steps: LimitedSteps) -> None:
         self._trainer, self.steps = trainer, steps
-        self._loss: CompiledLoss | None = None
-        self._run = contextlib.ExitStack()
-        self._drops_outputs = False
+        self._is_installed = False
+        self._model: Any = None
+        # From a batch's prediction until the trainer has taken what it keeps of that.
+        self._prediction = contextlib.ExitStack()
         for name in ("train", "evaluate"):
             setattr(trainer, name, self._installed()(getattr(trainer, name)))
 
     @contextlib.contextmanager
     def _installed(self) -> Iterator[None]:
-        if self._loss is not None:  # train() evaluates.
-            yield
-            return
         trainer = self._trainer
-        # Accelerate would compile the whole model, with its logits among the outputs.
-        plugin = trainer.accelerator.state.dynamo_plugin
         with contextlib.ExitStack() as stack:
-            stack.enter_context(replaced(plugin, "backend", DynamoBackend.NO))
-            stack.enter_context(replaced(self, "_loss", CompiledLoss(trainer)))
-            for wrapper in (self._compute_loss, self._prediction_step, self._log):
-                original = getattr(trainer, name := wrapper.__name__[1:])
-                own = functools.wraps(original)(functools.partial(wrapper, original))
-                stack.enter_context(replaced(trainer, name, own))
-            # GRPO scores its completions outside of compute_loss.
-            name = "_get_per_token_logps_and_entropies"
-            if is_trls(trainer) and hasattr(trainer, name):
-                own = functools.partial(self._score, getattr(trainer, name))
-                stack.enter_context(replaced(trainer, name, own))
-            # An exception skips on_step_end.
-            with self._run, self.steps:
+            if not self._is_installed:  # train() evaluates.
+                stack.enter_context(replaced(self, "_is_installed", True))
+                stack.enter_context(replaced(self, "_model", _planned_model(trainer)))
+                # Accelerate would compile the whole model, with its logits among the outputs.
+                plugin = trainer.accelerator.state.dynamo_plugin
+                stack.enter_context(replaced(plugin, "backend", DynamoBackend.NO))
+                for name in ("training_step", "compute_loss", "prediction_step", "log"):
+                    original, wrapper = (
+                        getattr(trainer, name),
+                        getattr(self, f"_{name}"),
+                    )
+                    own = functools.wraps(original)(
+                        functools.partial(wrapper, original)
+                    )
+                    stack.enter_context(replaced(trainer, name, own))
+                # An exception skips on_step_end.
+                stack.push(self.steps)
+            with self._prediction:
                 yield
 
-    def _compute_loss(
-        self,
-        original: Callable[..., Any],
-        model: Any,
-        inputs: Any,
-        /,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
-        loss: Any = self._loss
-        if self._drops_outputs and kwargs.pop("return_outputs", False):
-            return loss(model, inputs, *args, **kwargs), {}
-        if not self.steps.is_open or any(args[:1]) or kwargs.get("return_outputs"):
-            return original(model, inputs, *args, **kwargs)
-        return loss(model, inputs, *args, **kwargs)
+    @contextlib.contextmanager
+    def _planning(self) -> Iterator[None]:
+        """A trainer may call its model outside of ``compute_loss``, as GRPO's does."""
+        with (
+            plain_head() if is_trls(self._trainer) else contextlib.nullcontext(),
+            self._model.installed(),
+            self._model.deferring(),
+        ):
+            yield
 
-    def _score(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if self._loss and self.steps.is_open and not torch.is_grad_enabled():
-            return self._loss.in_trls_parts(original, *args, **kwargs)
-        return original(*args, **kwargs)
+    def _training_step(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with self._planning():
+            return original(*args, **kwargs)
+
+    def _compute_loss(
+        self, original: Any, model: Any, inputs: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        if not self.steps.is_open:
+            return original(model, inputs, *args, **kwargs)
+        planned = self._model
+        planned.note_batch(first_shape(inputs) if model.training else ())
+
+        def loss(model: Any) -> Any:
+            if any(args[:1]) or kwargs.get("return_outputs"):
+                # An evaluation goes on to reduce the logits, or to drop them.
+                with planned.without_caches():
+                    return original(model, inputs, *args, **kwargs)
+            return planned.loss(original, model, inputs, *args, **kwargs)
+
+        if isinstance(model, DistributedDataParallel) and model.training:
+            return inside_ddp(model, planned, loss)
+        return loss(model)
 
     def _prediction_step(
         self,
@@ -128,14 +154,21 @@ class _Limiter(TrainerCallback):
         model: Any,
         inputs: Any,
         prediction_loss_only: bool,
+        *args: Any,
         **kwargs: Any,
     ) -> Any:
-        if not prediction_loss_only:
-            return original(model, inputs, prediction_loss_only, **kwargs)
-        # Trainer's asks for the outputs, and drops them. Another's may read them.
-        drops = getattr(original, "__func__", None) is Trainer.prediction_step
-        with self.steps.evaluating(), replaced(self, "_drops_outputs", drops):
-            return original(model, inputs, prediction_loss_only, **kwargs)
+        trainer = self._trainer
+        self._prediction.close()
+        keeps_little = (
+            prediction_loss_only
+            or trainer.preprocess_logits_for_metrics is not None
+            or not self._model.has_head
+        )
+        generates = getattr(trainer.args, "predict_with_generate", False)
+        if keeps_little and (prediction_loss_only or not generates):
+            self._prediction.enter_context(self.steps.evaluating())
+            self._prediction.enter_context(self._planning())
+        return original(model, inputs, prediction_loss_only, *args, **kwargs)
 
     def _log(
         self, original: Any, logs: dict[str, float], *args: Any, **kwargs: Any
@@ -145,8 +178,10 @@ class _Limiter(TrainerCallback):
         original(logs, *args, **kwargs)
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
-        self._run.close()
-        self._run.enter_context(without_checkpointing(kwargs["model"]))
+        # With model_init, or when a checkpoint is loaded, the trainer has a new model.
+        self._model = _planned_model(self._trainer)
+        if largest := largest_batch(self._trainer):
+            self._model.expect(largest)
 
     def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
         self.steps.close()
@@ -157,3 +192,6 @@ class _Limiter(TrainerCallback):
 
     # Another callback can end an epoch between the batches of a step.
     on_epoch_end = on_step_end
+
+    def on_prediction_step(self, *args: Any, **kwargs: Any) -> None:
+        self._prediction.close()

@@ -9,7 +9,10 @@ from typing import Any
 
 import torch
 from torch.utils.memory_limit import MemoryLimit
-from torch_knapsack.training import Compiler, LimitedSteps, replaced
+from torch_knapsack.trainers.deferred import resolved
+from torch_knapsack.trainers.planned import PlannedModel
+from torch_knapsack.trainers.shadow import replaced
+from torch_knapsack.trainers.steps import LimitedSteps
 from torch_knapsack.versions import check_libraries_of
 
 
@@ -27,7 +30,7 @@ if not _CALLBACKS:
 
 
 class _Log:
-    """Stands in for ``self.log``, which no graph can hold, and keeps its calls for later."""
+    """Stands in for ``self.log``, which would need values before the loss, and keeps its calls for later."""
 
     def __init__(self) -> None:
         self.calls: list[tuple[Any, Any, Any, Any]] = []
@@ -40,8 +43,8 @@ class _Log:
 
 class LimitMemory(*_CALLBACKS):  # pyrefly: ignore [invalid-inheritance]
     """
-    Compiles ``training_step``, ``validation_step`` and ``test_step``, and runs them under
-    a limit. ``backend`` is ``torch.compile``'s, and the other arguments are those of
+    Runs ``training_step``, ``validation_step`` and ``test_step`` under a limit, with the
+    model compiled by layer. ``backend`` is ``torch.compile``'s, and the other arguments are those of
     ``MemoryLimit``, which is the attribute ``limit``.
     """
 
@@ -68,7 +71,8 @@ class LimitMemory(*_CALLBACKS):  # pyrefly: ignore [invalid-inheritance]
         # The batch size finder drops all callbacks while it tries, so the loops are wrapped.
         self._installed.close()
         self._steps = LimitedSteps(self.limit, trainer.local_rank == 0)
-        self._compiler, self._log = Compiler(backend=self._backend), _Log()
+        self._planned: PlannedModel | None = None
+        self._log = _Log()
         epoch = trainer.fit_loop.epoch_loop
         self._wrap(epoch, "advance", functools.partial(self._advance, trainer))
         for loop in (epoch.val_loop, trainer.validate_loop, trainer.test_loop):
@@ -116,14 +120,17 @@ class LimitMemory(*_CALLBACKS):  # pyrefly: ignore [invalid-inheritance]
         self, module: Any, name: str, run: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
         method, log = getattr(module, name), module.log
+        # configure_model() may make the layers after setup().
+        planned = self._planned or PlannedModel([module], backend=self._backend)
+        self._planned = planned
 
         @functools.wraps(method)
         def compiled(*args: Any, **kwargs: Any) -> Any:
             self._log.calls = []
             with replaced(module, "log", self._log):
-                output = self._compiler.calling(name)(method, args, kwargs)
+                output = planned.loss(method, *args, **kwargs)
             for key, value, args, kwargs in self._log.calls:
-                log(key, value, *args, **kwargs)
+                log(key, resolved(value), *args, **kwargs)
             self._log.calls = []
             return output
 

@@ -10,12 +10,19 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import traceback
+import weakref
 from typing import Any, NamedTuple, Protocol, TYPE_CHECKING
 
 import torch
 from torch._dynamo import activation_budget, config
 from torch._dynamo.guards import _get_closure_vars, GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource, GlobalStateSource
+from torch._dynamo.utils import (
+    _get_error_on_graph_break,
+    ExactWeakKeyDictionary,
+    orig_code_map,
+)
 from torch._functorch._activation_checkpointing.analysis.data_bounds import (
     note_data_bounds,
 )
@@ -49,9 +56,14 @@ class Scope(Protocol):
         self, compiler: Compiler, gm: fx.GraphModule, inputs: list[Any]
     ) -> ScopedCode: ...
 
+    def wants_inference(self) -> bool:
+        """Whether the frame that is being traced is worth another graph without gradients."""
+
 
 # Not per thread: backward may have its own, and checkpoint() calls graphs there.
 active: Scope | None = None
+# The code of the frames that a scope has left uncompiled.
+_declined = ExactWeakKeyDictionary()
 
 
 class StandInMode(FakeTensorMode):
@@ -95,6 +107,30 @@ def COMPILE_SCOPE(
         {**_get_closure_vars(), "___serves": serves},
     )
     builder.guard_manager.counts_toward_limit = counts  # type: ignore[attr-defined]
+
+
+def declines(tx: Any) -> bool:
+    """Whether a frame without gradients is to run as it is, and with it all that it calls."""
+    must_compile = tx.one_graph or _get_error_on_graph_break()
+    if active is None or must_compile or torch.is_grad_enabled():
+        return False
+    callers = (orig_code_map.get(x.f_code) for x, _ in traceback.walk_stack(None))
+    return any(x in _declined for x in callers if x) or not active.wants_inference()
+
+
+def leave_uncompiled(tx: Any) -> None:
+    """For as long as this scope is active and gradients are off, and for any arguments."""
+    scope = weakref.ref(active)
+    _declined[tx.f_code] = None
+    check = functools.partial(
+        COMPILE_SCOPE,
+        serves=lambda: active is not None and active is scope(),
+        sources=(),
+        counts=lambda: False,
+    )
+    tx.output.guards.add(GlobalStateSource().make_guard(check))
+    tx.output.add_output_instructions(tx.instructions)
+    tx.output.call_cleanup_hooks()
 
 
 def captures_sizes(root_tx: Any) -> bool:

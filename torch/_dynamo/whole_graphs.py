@@ -164,6 +164,8 @@ def run_or_restart(tx: Any, run: Callable[[], None]) -> None:
     ``run`` traces and compiles a frame. If it fails with a captured size, start again and
     break where Dynamo would. An error that has another cause then comes back.
     """
+    if compile_scope.declines(tx):
+        return compile_scope.leave_uncompiled(tx)
     if not compile_scope.captures_sizes(tx):
         return run()
     shape_env = tx.output.shape_env

@@ -25,6 +25,10 @@ from typing import Any, NamedTuple, TYPE_CHECKING
 
 import torch
 import torch.utils._pytree as pytree
+from torch._higher_order_ops.auto_functionalize import (
+    auto_functionalized_dense,
+    auto_functionalized_v2_dense,
+)
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import _disable_current_modes
@@ -206,6 +210,15 @@ def _fake_mode_of(args: Any, kwargs: Any) -> Any:
     return active or next(modes, None)
 
 
+def _call(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
+    """An op that writes to its arguments has those of ``auto_functionalized``."""
+    if not op._schema.is_mutable:
+        return op(*args, **kwargs)
+    is_v2 = "_all_bases" in kwargs
+    dense = auto_functionalized_v2_dense if is_v2 else auto_functionalized_dense
+    return dense(op, **kwargs)
+
+
 # The dispatcher is bypassed, so that every mode sees the op that really runs.
 class RunAndSaveGenerators(HigherOrderOperator):
     """``(ticket, op(*args, **kwargs))``, where ``op`` computes on ``devices``."""
@@ -220,9 +233,9 @@ class RunAndSaveGenerators(HigherOrderOperator):
     ) -> tuple[torch.Tensor, Any]:
         if fake_mode := _fake_mode_of(args, kwargs):
             with fake_mode:
-                return _ticket(0), op(*args, **kwargs)
+                return _ticket(0), _call(op, *args, **kwargs)
         before = generator_states(devices)
-        result = op(*args, **kwargs)
+        result = _call(op, *args, **kwargs)
         after = _read(before)
         moved = {name: state for name, state in before.items() if state != after[name]}
         record = _Record(moved, _samples((args, kwargs)), _samples(result))
@@ -241,7 +254,7 @@ class RunWithGenerators(HigherOrderOperator):
     def __call__(self, op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
         *operands, ticket = args
         if _fake_mode_of(args, kwargs):
-            return op(*operands, **kwargs)
+            return _call(op, *operands, **kwargs)
         if (number := int(ticket)) > 0 and number not in _records:
             raise RuntimeError(
                 f"{op} draws random numbers, and backward can no longer draw them "
@@ -251,7 +264,7 @@ class RunWithGenerators(HigherOrderOperator):
 
         def run() -> Any:
             with drawing_from(record.states):
-                return op(*operands, **kwargs)
+                return _call(op, *operands, **kwargs)
 
         result = run()
         if not any(differing := _differs(record.results, _samples(result))):

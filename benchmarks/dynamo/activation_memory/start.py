@@ -1,7 +1,7 @@
 """Compare the CPU time of a run's first steps under a MemoryLimit with plain torch.compile's.
 
 Each figure is from a new process, and includes the compilers that it starts. A limit is a
-share of the total that eager mode takes.
+share of the total that eager mode takes. --sft takes SFTTrainer at full size on CUDA instead.
 """
 
 import argparse
@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import common
 import models
+import start_sft
 from activation_benchmark.total import total_peak
 from common import arms, isolation
 
@@ -76,13 +77,35 @@ def _train(
     return _Figures(seconds, peaks[0], counters["stats"]["unique_graphs"], generated)
 
 
+def _compare_sft(layers: int, steps: int, limit: str) -> int:
+    if not torch.cuda.is_available():
+        raise common.UsageError("--sft needs a CUDA device, or the mock of one")
+    header = "caches", "plain s", "limit s", "ratio", "reserved / limit", "compiles"
+    print(common.markdown_table(header, []), flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        for caches in ("cold", "warm"):
+            (plain, *_), (ours, share, compiles) = (
+                isolation.run_isolated(
+                    functools.partial(start_sft.train, layers, steps, own),
+                    arms.Settings(threads=1, kernel_cache=f"{folder}/{bool(own)}"),
+                )
+                for own in (None, limit)
+            )
+            cells = f"{plain:.1f} | {ours:.1f} | {ours / plain:.2f} | {share:.2f}"
+            print(f"| {caches} | {cells} | {compiles} |", flush=True)
+    return 0
+
+
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="run.py start", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=_CASES, default=list(_CASES))
-    parser.add_argument("--steps", type=common.positive_int, default=8)
+    parser.add_argument("--steps", type=common.positive_int, help="8, or with --sft 20")
     parser.add_argument("--layers", type=common.positive_int)
+    parser.add_argument("--sft", nargs="?", const="90%", metavar="LIMIT")
     args = parser.parse_args(argv)
     common.check_solvers(["peak_aware"])
+    if args.sft:
+        return _compare_sft(args.layers or 36, args.steps or 20, args.sft)
 
     header = ["case", "plain s", "limit s", "ratio", "last step / limit"]
     print(
@@ -99,7 +122,7 @@ def main(argv: list[str]) -> int:
             cache = os.path.join(folder, f"{model}-{backend}-{limit_bytes}")
             preload = ["transformers.modeling_utils"]
             settings = arms.Settings(threads=1, kernel_cache=cache, preload=preload)
-            steps = args.steps if backend else 1
+            steps = (args.steps or 8) if backend else 1
             work = functools.partial(
                 _train, model, args.layers, backend, steps, limit_bytes
             )

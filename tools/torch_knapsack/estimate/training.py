@@ -15,9 +15,11 @@ import torch.distributed as dist
 from torch import nn, Tensor
 from torch._dynamo.memory_limit.dry.backend import compile_without_code
 from torch._dynamo.memory_limit.dry.tensors import FakeWorld
-from torch_knapsack.by_layer import layers_of, LossByLayer
+from torch_knapsack.by_layer import LossByLayer
 from torch_knapsack.errors import require
-from torch_knapsack.training import Compiler, replaced
+from torch_knapsack.trainers.compiler import Compiler
+from torch_knapsack.trainers.layers import layers_of
+from torch_knapsack.trainers.shadow import replaced
 from .setup import EstimateError, Setup, Source
 
 

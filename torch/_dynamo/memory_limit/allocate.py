@@ -81,6 +81,13 @@ class Demand(NamedTuple):
     allowance: Offload = Offload()
 
 
+class Later(NamedTuple):
+    """A plan for those of a stage's calls that have so many before them."""
+
+    plan: PlanSpec
+    after_calls: int
+
+
 def with_fragmentation(
     trace: Trace, nbytes: int, device: DeviceSpec, limit_bytes: int
 ) -> Trace:
@@ -128,8 +135,51 @@ class Allocation:
         self.capacity_bytes = capacity_bytes(trace, device, limit_bytes)
         self._shares: dict[tuple[StageId, PhaseBytes, tuple[int, ...]], list[int]] = {}
 
-    def peak_bytes(self, plans: Plans) -> int:
-        return max(self._totals(plans), default=0)
+    def peak_bytes(
+        self, plans: Plans, later: Mapping[StageId, Later] | None = None
+    ) -> int:
+        totals = self._totals(plans)
+        for stage, own in (later or {}).items():
+            totals = list(map(operator.add, totals, self._added(stage, plans, own)))
+        return max(totals, default=0)
+
+    def earliest(
+        self,
+        stage: StageId,
+        plan: PlanSpec,
+        plans: Plans,
+        later: Mapping[StageId, Later],
+    ) -> Later:
+        """``plan`` for as many of the stage's last calls as the other plans leave room for."""
+
+        def fits(after_calls: int) -> bool:
+            with_it = {**later, stage: Later(plan, after_calls)}
+            return self.peak_bytes(plans, with_it) <= self.capacity_bytes
+
+        calls = range(self.most_pending(stage))
+        return Later(plan, bisect.bisect_left(calls, True, key=fits))
+
+    def gain(self, stage: StageId, plans: Plans, later: Later) -> float:
+        """The seconds by which it shortens a step."""
+        pending = self.most_pending(stage)
+        share = max(pending - later.after_calls, 0) / max(pending, 1)
+        return (
+            share * self._demands[stage].calls * (plans[stage].cost - later.plan.cost)
+        )
+
+    def most_pending(self, stage: StageId) -> int:
+        return max(c.point.calls(stage) for c in self._constraints)
+
+    def _added(self, stage: StageId, plans: Plans, later: Later) -> list[int]:
+        """To each constraint. Backward takes calls from the last, so the first ones stay."""
+        old, new = (self._padded(stage, plan) for plan in (plans[stage], later.plan))
+        more = PhaseBytes(*map(operator.sub, new, old))
+        return [
+            point.share(stage, more) - later.after_calls * more.saved_bytes
+            if point.calls(stage) >= later.after_calls
+            else 0
+            for point, _ in self._constraints
+        ]
 
     def cost(self, plans: Plans) -> float:
         return sum(self._cost(stage, plan) for stage, plan in plans.items())

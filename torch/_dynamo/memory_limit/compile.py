@@ -70,6 +70,8 @@ _SPARE = 0.005
 _TOLERANCE = {False: 1.02, True: 1.06}
 # The share of the headroom that a row of stages is guessed to save.
 _SAVED_SHARE = 0.85
+# The share of it that one of several graphs may run in. The allocator may need the rest.
+_WORKING_SHARE = 0.4
 # A call that cannot drop what it saves may take the default plan before a step has been
 # measured, while the step has used no more than this share of what it found free.
 SURE_SHARE = 0.25
@@ -145,6 +147,7 @@ def new_graph(
     lasting_bytes: int,
     limit_bytes: int,
     host_bytes: int,
+    calls: int | None,
 ) -> Graph:
     own_bytes = parameter_bytes(inputs)
     is_part = own_bytes and not _is_whole_step(gm, inputs)
@@ -158,7 +161,7 @@ def new_graph(
         tuple(size_inputs(inputs)),
         sizes,
         cuts or choose_cuts(gm, limit_bytes),
-        layers,
+        calls or layers,
         layers * parameter_bytes(inputs, trained=True),
         any(node.target is checkpoint for node in gm.graph.nodes),
         () if cuts else tuple(widths.values()),
@@ -331,9 +334,16 @@ class Compilation:
             headroom -= gradient_bytes * (3 if expects_state else 1)
             # If sizes grow, or nothing can be dropped, all calls must fit at once.
             needed_bytes = padded.peak_bytes
-            needed_bytes += others_bytes if graph.symbols or not may_drop else 0
+            may_grow = graph.symbols and not graph.is_foreseen
+            needed_bytes += others_bytes if may_grow or not may_drop else 0
             share = 1 if may_drop else SURE_SHARE
-            return default if needed_bytes <= share * headroom else None
+            if needed_bytes <= share * headroom:
+                return default
+            if not (graph.is_foreseen and may_drop):
+                return None
+            # The leanest plan has the smallest tiles, which would make these steps slow.
+            nbytes = int(_WORKING_SHARE * headroom)
+            return self._frontiers.within(key, PhaseBytes(nbytes, nbytes, nbytes))
 
         # A second call would hold the first one's gradients.
         headroom -= gradient_bytes * (2 if expects_state else 1)

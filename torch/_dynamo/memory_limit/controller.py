@@ -25,6 +25,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from . import allocator, report
 from .allocate import capacity_bytes, LEAST_FRAGMENTATION, MARGIN, with_fragmentation
 from .dispatch import Conditions, Dispatcher
+from .eager_graphs import learn_eager
 from .frontiers import NeedsCompile
 from .graphs import volume
 from .host_pool import host_bytes_for
@@ -42,7 +43,7 @@ from .tracker import Tracker
 
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator
+    from collections.abc import Callable, Iterable, Iterator
 
     from torch import fx
     from .causes import WholeTensor
@@ -115,6 +116,7 @@ class Controller:
         self._needs_ceiling = False
         # The most that a step has found allocated, and has allocated in all.
         self._entry_bytes = self._traffic_bytes = self._state_entries = 0
+        self._traffic_volume = 1
 
     def _move_to(self, device: torch.device) -> None:
         check_device(device)
@@ -151,6 +153,7 @@ class Controller:
             for key, calls in step.calls.items():
                 graph = self.dispatcher.graphs[key]
                 graph.most_calls = max(graph.most_calls, calls)
+                graph.most_pending = max(graph.most_pending, step.most_pending[key])
             after = allocator.statistics(self.device)
             if step.tracker:
                 refusal = self._judge(step, step.tracker)
@@ -197,7 +200,7 @@ class Controller:
             )
             self._note("host", message)
             for graph in self.graphs:
-                graph.planned, graph.offloads = None, {}
+                graph.forget_plans()
             self._enter(State.MEASURE)
 
     def _begin(self) -> Step:
@@ -322,12 +325,16 @@ class Controller:
             headroom_bytes, headroom_bytes if free_bytes is None else free_bytes
         )
 
-    # The dispatcher calls these three, in the middle of a step.
+    # The dispatcher calls these, in the middle of a step.
 
     def before_compile(self, gm: fx.GraphModule, inputs: list[Any]) -> None:
+        values = (node.meta.get("example_value") for node in gm.graph.nodes)
+        self.before_new_graph(values, inputs)
+        self._let_probe(self.dispatcher.conditions.live_bytes)
+
+    def before_new_graph(self, values: Iterable[Any], inputs: list[Any]) -> None:
         step = self.dispatcher.conditions.step
         if self._may_move and step.tracker:
-            values = (node.meta.get("example_value") for node in gm.graph.nodes)
             devices = [x.device for x in values if isinstance(x, torch.Tensor)]
             if self.device not in devices or self.device.type == "cpu":
                 wanted = max(devices, key=lambda x: x.type not in ("cpu", "meta"))
@@ -342,10 +349,9 @@ class Controller:
         self._may_move = False
         if step.tracker:
             self._storages.meet(inputs, Use.EAGER)
-        self._let_probe(self.dispatcher.conditions.live_bytes)
 
     def code_needs_more(self) -> None:
-        if self._covered and not self._planner().current_fits():
+        if self._covered and not self._planner().current_fits(with_later=True):
             self._enter(State.MEASURE, 1)
 
     def cudagraphs_are_off(self) -> None:
@@ -395,16 +401,19 @@ class Controller:
                 if step.is_lean:
                     self._needs_ceiling = True
                     self._note("reserved", report.reserved_over(after.reserved_bytes))
+            # A larger batch that was planned for allocates more in proportion.
+            scale = max(step.foreseen_volume / self._traffic_volume, 1)
             differs = (
-                traffic_bytes > _MORE_TRAFFIC * self._traffic_bytes
+                traffic_bytes > _MORE_TRAFFIC * scale * self._traffic_bytes
                 or after.retries > before.retries
                 or is_over
             )
             # A tracked step may have compiled and tuned, so its figure is only a bound.
             is_first = self.steps == self._last_tracked + 1
             if is_first and not is_evaluation:
-                self._traffic_bytes = 0
-            self._traffic_bytes = max(traffic_bytes, self._traffic_bytes)
+                # After a smaller batch, the bound is all that is known of larger ones.
+                self._traffic_bytes *= step.foreseen_volume < self._traffic_volume
+            self._note_traffic(step, traffic_bytes)
             if is_record and after.highest_bytes > most_bytes:
                 self._enter(State.MEASURE)
                 if step.is_lean:
@@ -424,6 +433,10 @@ class Controller:
             if self.state is not State.MEASURE:
                 self._enter(State.MEASURE if last is None else State.CHECK)
         return report.refusal(self.status(), lowest, None) if lowest else None
+
+    def _note_traffic(self, step: Step, nbytes: int) -> None:
+        self._traffic_bytes = max(self._traffic_bytes, nbytes)
+        self._traffic_volume = max(self._traffic_volume, step.foreseen_volume)
 
     def _inference_peak(self, step: Step) -> Snapshot | None:
         """That of a graph without gradients, if it was over the limit."""
@@ -512,8 +525,7 @@ class Controller:
             found_bytes = max(before.allocated_bytes, after.allocated_bytes)
             is_again = self.steps == self._last_tracked + 1
             self._entry_bytes = max(found_bytes, self._entry_bytes * is_again)
-            traffic_bytes = after.traffic_bytes - before.traffic_bytes
-            self._traffic_bytes = max(self._traffic_bytes, traffic_bytes)
+            self._note_traffic(step, after.traffic_bytes - before.traffic_bytes)
         self._learn(step, tracker)
         self._last_tracked, self._state_entries = self.steps, self._count_state()
 
@@ -526,7 +538,7 @@ class Controller:
 
     def status(self) -> report.Status:
         graphs = {
-            graph: self.dispatcher.compile_ids[graph.key] for graph in self.graphs
+            graph: self.dispatcher.compile_ids.get(graph.key) for graph in self.graphs
         }
         return report.Status(
             self.device,
@@ -623,6 +635,10 @@ class Controller:
 
     def _learn(self, step: Step, tracker: Tracker) -> None:
         stages = {s.id: s for graph in self.graphs for s in graph.stages.values()}
+        for stage_id, measured in step.eager_calls.items():
+            learn_eager(
+                self.dispatcher.graphs[stage_id.graph], measured, self._device_spec
+            )
         for stage_id, predicted, found in tracker.findings:
             stages[stage_id].padding = stages[stage_id].padding.covering(
                 predicted, found
@@ -663,7 +679,7 @@ class Controller:
         self.state, self._only_lean = State.PLAN, False
         for graph in self.graphs if is_routine else ():
             if volume(graph.largest) < _OVERSIZED * volume(graph.current.sizes):
-                graph.planned = None
+                graph.forget_plans()
         for graph in filter(lambda graph: graph.planned, self.graphs):
             self._leave_to_allocator(graph.fragmentation_bytes)
         self._let_probe(self._storages.live_bytes)
@@ -687,7 +703,11 @@ class Controller:
                 s.number: x for s, x in outcome.offloads.items() if s.graph == key
             }
             has_changed |= offloads != graph.offloads
-            graph.adopt(version)
+            faster = outcome.faster.get(key)
+            has_changed |= (faster and faster.identity) != (
+                graph.faster and graph.faster.identity
+            )
+            graph.adopt(version, faster)
             graph.offloads = offloads
             graph.fragmentation_bytes = outcome.trace.fragmentation_bytes
             self.dispatcher.store(graph)

@@ -13,7 +13,7 @@ import dataclasses
 import functools
 import logging
 import weakref
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import Any, Protocol, TYPE_CHECKING
 
 import torch
@@ -23,24 +23,29 @@ from torch._functorch import config
 from torch._functorch._activation_checkpointing import cache
 from torch._functorch._activation_checkpointing.compat import size_hint
 from torch._guards import CompileContext
+from torch.utils._pytree import tree_leaves
 from . import allocator
 from .allocate import capacity_bytes, MARGIN, with_fragmentation
 from .causes import largest_output, WholeTensor
 from .compile import Compilation, graph_key, new_graph, Outlook, size_inputs, SURE_SHARE
+from .eager_graphs import eager_graph
+from .foresight import Foresight
 from .frontiers import Frontiers
 from .graphs import within
-from .inference import compile_inference
+from .inference import compile_inference, InferenceCode
 from .step import GraphCall, StageCode
+from .storages import Use
 from .support import check_graph
 from .tracker import has_saved_tensors_hooks
 from .writes import input_names
 
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Iterable
 
     from torch import fx
     from torch._functorch._activation_checkpointing.device import DeviceSpec
+    from .eager import EagerLayer
     from .graphs import Graph, Sizes, Version
     from .step import Situation, Step
     from .trace import Trace
@@ -78,6 +83,12 @@ class Conditions:
         return tracker.storages.live_bytes if tracker else self.peak_bytes
 
     @property
+    def firm_bytes(self) -> int:
+        """Those that are alive, but for what calls would drop to make room."""
+        tracker = self.step.tracker
+        return self.live_bytes - (tracker.droppable_bytes if tracker else 0)
+
+    @property
     def lasting_bytes(self) -> int:
         return (self.step.tracker or self.trace).lasting_bytes
 
@@ -90,6 +101,8 @@ class Listener(Protocol):
     """What the dispatcher tells the controller."""
 
     def before_compile(self, gm: fx.GraphModule, inputs: list[Any]) -> None: ...
+
+    def before_new_graph(self, values: Iterable[Any], inputs: list[Any]) -> None: ...
 
     def code_needs_more(self) -> None: ...
 
@@ -104,6 +117,8 @@ class Dispatcher:
     def __init__(self, listener: Listener) -> None:
         self.graphs: dict[str, Graph] = {}
         self.frontiers = Frontiers()
+        # Whoever calls a graph sets this first.
+        self.foresight = Foresight()
         self.compile_ids: dict[str, Any] = {}
         # The largest output of each graph, by the line that makes it.
         self.outputs: dict[str, WholeTensor] = {}
@@ -114,6 +129,7 @@ class Dispatcher:
         self._old_breaks = len(graph_break_reasons)
         self._stale: set[str] = set()
         self._graphs_of_frame: Counter[Any] = Counter()
+        self._inference_of_frame: dict[Any, list[InferenceCode]] = defaultdict(list)
         self._just_compiled: tuple[str, Version] | None = None
         # The graph whose code has just declined a call, for being another version.
         self._declined: str | None = None
@@ -139,7 +155,9 @@ class Dispatcher:
         if is_hooked and (earlier := now.step.under_hooks.get((graph.key, sizes))):
             return earlier
         if self._is_planned_for(graph, sizes):
-            return graph.planned
+            return graph.planned_after(
+                0 if is_hooked else now.step.pending_calls(graph)
+            )
         for version in filter(None, (graph.planned, *graph.versions[:1])):
             if not (now.only_lean or version.is_lean) and self._fits(
                 graph, version, sizes
@@ -164,11 +182,11 @@ class Dispatcher:
             if stage.transient_bytes is None:
                 callers_bytes = graph.callers_bytes(now.host_bytes)
                 base_bytes = (
-                    now.live_bytes + graph.gradient_bytes + scale * callers_bytes
+                    now.firm_bytes + graph.gradient_bytes + scale * callers_bytes
                 )
             else:
                 traced_bytes = now.lasting_bytes + scale * stage.transient_bytes
-                base_bytes = max(now.live_bytes, traced_bytes)
+                base_bytes = max(now.firm_bytes, traced_bytes)
             peaks.append(base_bytes + kept_bytes + needs.peak_bytes)
             kept_bytes += 0 if may_drop else needs.saved_bytes
         return max(peaks) <= most_bytes
@@ -194,15 +212,51 @@ class Dispatcher:
 
     def counts(self, key: str, token: str) -> bool:
         """A graph takes one of the user's recompiles, however many versions it has."""
-        return self.graphs[key].current.token == token and key != self._declined
+        is_current = self.graphs[key].current.token == token
+        return is_current and key != self._declined and torch.is_grad_enabled()
 
     def run(
         self, key: str, sizes: Sizes, run: Callable[..., Any], args: tuple[Any, ...]
     ) -> Any:
-        graph, step = self.graphs[key], self.conditions.step
+        graph = self.graphs[key]
         version: Any = self._choose(graph, sizes)
         self._just_compiled = self._declined = None
-        is_planned = version is graph.planned and self._is_planned_for(graph, sizes)
+        is_planned = self._note_call(graph, version, sizes)
+        has_room = is_planned or self._finds_room(graph, version, sizes)
+        may_offload = self.conditions.has_offloads if is_planned else not has_room
+        call = GraphCall(graph, version, sizes, is_planned, has_room, may_offload)
+        return self.conditions.step.run_graph(call, run, args)
+
+    def run_eagerly(self, layer: EagerLayer, args: Any, kwargs: Any) -> Any:
+        """Call a layer that is not compiled. It runs again in backward if the limit needs it."""
+        tensors = list(filter(torch.is_tensor, tree_leaves((args, kwargs))))
+        inputs = [*tensors, *layer.module.parameters()]
+        trains = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
+        if not (tensors and trains) or has_saved_tensors_hooks():
+            return layer.forward(*args, **kwargs)
+        sizes = tuple(tensors[0].shape)
+        if (key := f"{layer.key} on {len(sizes)} dimensions") not in self.graphs:
+            self._listener.before_new_graph(inputs, inputs)
+            self.graphs[key] = eager_graph(key, layer, sizes)
+        graph, now = self.graphs[key], self.conditions
+        if now.step.tracker:
+            now.step.tracker.storages.meet(inputs, Use.EAGER)
+        may_keep = now.step.tracker and not now.only_lean
+        # The first keeps what it saves, if the layer can, and the last runs again.
+        version = graph.versions[0 if may_keep else -1]
+        if self._is_planned_for(graph, sizes):
+            version = graph.planned_after(now.step.pending_calls(graph)) or version
+        is_planned = self._note_call(graph, version, sizes)
+        call = GraphCall(graph, version, sizes, is_planned, is_planned, False)
+        return now.step.run_eagerly(call, layer, args, kwargs)
+
+    def _note_call(self, graph: Graph, version: Version, sizes: Sizes) -> bool:
+        """Return whether it is as planned."""
+        step = self.conditions.step
+        is_planned = self._is_planned_for(graph, sizes) and (
+            version is graph.planned
+            or version is graph.planned_after(step.pending_calls(graph))
+        )
         if graph.stages and not is_planned:
             step.is_as_planned = False
             if not self.is_covered(situation := step.situation(graph)):
@@ -213,10 +267,7 @@ class Dispatcher:
                     sizes, graph.largest
                 )
         graph.largest = tuple(map(max, graph.largest, sizes))
-        has_room = is_planned or self._finds_room(graph, version, sizes)
-        may_offload = self.conditions.has_offloads if is_planned else not has_room
-        call = GraphCall(graph, version, sizes, is_planned, has_room, may_offload)
-        return step.run_graph(call, run, args)
+        return is_planned
 
     def compile(
         self, compiler: compile_scope.Compiler, gm: fx.GraphModule, inputs: list[Any]
@@ -237,15 +288,20 @@ class Dispatcher:
                 now.lasting_bytes - now.state_bytes,
                 now.limit_bytes,
                 now.host_bytes,
+                self.foresight.calls,
             )
             # A frame that is traced to another graph each time would never get its plan.
             made = self._graphs_of_frame[compile_id.frame_id]
             graph.is_fixed = made >= torch._dynamo.config.recompile_limit
 
+        if self.foresight.calls and key not in self.graphs:
+            graph.largest, graph.is_foreseen = self.foresight.largest(sizes), True
+        bound = tuple(map(max, sizes, graph.largest)) if graph.is_foreseen else sizes
+
         version = self._choose(graph, sizes)
         while True:
             compilation = Compilation(
-                graph, version, sizes, self.frontiers, self._outlook(graph)
+                graph, version, bound, self.frontiers, self._outlook(graph)
             )
             paddings = [stage.padding for stage in graph.stages.values()]
             wrap = functools.partial(_in_current_step, key, compiler)
@@ -295,6 +351,16 @@ class Dispatcher:
         finally:
             allocator.release_cache(self.conditions.device)
 
+    def wants_inference(self) -> bool:
+        """
+        A cache of keys and values asks for a graph for each layer. Were those to use up
+        ``recompile_limit``, Dynamo would never compile the frame for training again.
+        """
+        compile_id: Any = CompileContext.current_compile_id()
+        codes = self._inference_of_frame[compile_id.frame_id]
+        count = sum(not code.is_outgrown for code in codes)
+        return count < max(torch._dynamo.config.recompile_limit - 1, 1)
+
     def compile_inference(
         self, compiler: compile_scope.Compiler, gm: fx.GraphModule, inputs: list[Any]
     ) -> compile_scope.ScopedCode:
@@ -302,7 +368,8 @@ class Dispatcher:
         self._listener.before_compile(gm, inputs)
         now, positions = self.conditions, tuple(size_inputs(inputs).values())
         key = graph_key(compiler, gm)
-        self.compile_ids.setdefault(key, CompileContext.current_compile_id())
+        compile_id: Any = CompileContext.current_compile_id()
+        self.compile_ids.setdefault(key, compile_id)
         run, code = compile_inference(
             compiler,
             gm,
@@ -316,6 +383,7 @@ class Dispatcher:
         )
         allocator.release_cache(now.device)
         self._note_output(gm)
+        self._inference_of_frame[compile_id.frame_id].append(code)
         reference = weakref.ref(self)
 
         def is_active() -> bool:
@@ -340,7 +408,7 @@ class Dispatcher:
             run_in_step,
             serves,
             _sources(gm, positions),
-            lambda: is_active() and not code.is_outgrown,
+            lambda: is_active() and not (code.is_outgrown or torch.is_grad_enabled()),
         )
 
     def _note_output(self, gm: fx.GraphModule) -> None:
@@ -354,7 +422,7 @@ class Dispatcher:
         return Outlook(
             now.device,
             now.limit_bytes,
-            now.capacity_bytes - now.live_bytes if may_guess else None,
+            now.capacity_bytes - now.firm_bytes if may_guess else None,
             trace.fragmentation_bytes if now.device_spec.caches_blocks else None,
             now.expects_state,
             now.host_bytes,
@@ -375,7 +443,11 @@ class Dispatcher:
         return cache.key_of("memory_limit", key, limits, device, torch_key())
 
     def store(self, graph: Graph) -> None:
-        if graph.stages and (cache_key := self._cache_key(graph.key)):
+        if (
+            graph.stages
+            and not graph.eager
+            and (cache_key := self._cache_key(graph.key))
+        ):
             own = {stage.graph_key for stage in graph.stages.values()}
             known = {
                 k: v for k, v in self.frontiers.known.items() if k.graph_key in own
@@ -389,7 +461,8 @@ class Dispatcher:
         graph, known = stored
         self.frontiers.known = known | self.frontiers.known
         # Until this run has called it with the same sizes, they are not known to matter.
-        graph.largest, graph.most_calls = (0,) * len(graph.symbols), 0
+        graph.largest = (0,) * len(graph.symbols)
+        graph.most_calls = graph.most_pending = 0
         return graph
 
     def forget_stored(self) -> None:

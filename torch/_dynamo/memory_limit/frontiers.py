@@ -74,7 +74,8 @@ class Frontiers:
         self._searches.clear()
 
     def can_search(self, graph: Graph) -> bool:
-        return all(stage.graph_key in self._problems for stage in graph.stages.values())
+        keys = (stage.graph_key for stage in graph.stages.values())
+        return bool(graph.eager) or all(key in self._problems for key in keys)
 
     def get(self, key: Key) -> Frontier:
         if key not in self.known:

@@ -6,11 +6,11 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TYPE_CHECKING
 
+from torch._functorch._activation_checkpointing.plan import PhaseBytes, PlanSpec
 from .growth import Growth
 
 
 if TYPE_CHECKING:
-    from torch._functorch._activation_checkpointing.plan import PhaseBytes, PlanSpec
     from .allocate import Padding
     from .offload_plan import Offload
     from .rerun import RerunInputs
@@ -120,6 +120,28 @@ class Version(NamedTuple):
         return all(plan.is_default for plan in self.plans.values())
 
 
+class Faster(NamedTuple):
+    """The version for a graph's later calls, in the room that its planned one leaves."""
+
+    version: Version
+    # So many calls that wait for backward have the planned version.
+    after_calls: int
+
+    @property
+    def identity(self) -> tuple[str, int]:
+        return self.version.token, self.after_calls
+
+
+class Eager(NamedTuple):
+    """What is known of a layer that is not compiled."""
+
+    reason: str
+    must_rerun: bool
+    # The volume of the largest call that was measured, and what it saved.
+    volume: int = 0
+    saved_bytes: int = 0
+
+
 @dataclass(eq=False)
 class Graph:
     key: str
@@ -137,18 +159,24 @@ class Graph:
     layer_widths: tuple[int, ...] = ()
     # Whether it must stay on its first version.
     is_fixed: bool = False
+    # Whether its caller has said how often it is called, and how large batches get.
+    is_foreseen: bool = False
+    # If set, it stands for a layer that runs eagerly, and its sizes are its input's.
+    eager: Eager | None = None
     stages: dict[int, Stage] = field(default_factory=dict)
     # By each stage's number and by device, how many seeds Inductor's random ops take.
     seed_counts: dict[int, dict[Any, int]] = field(default_factory=dict)
     # All that were compiled or are to be, the first one first.
     versions: list[Version] = field(default_factory=list)
     planned: Version | None = None
+    faster: Faster | None = None
     # What its stages send to the host under that, by number. The code is the same.
     offloads: dict[int, Offload] = field(default_factory=dict)
     # What was left to the allocator beside that. A restart need not learn it again.
     fragmentation_bytes: int = 0
-    # In one step.
+    # In one step, and of those at once before their backward.
     most_calls: int = 0
+    most_pending: int = 0
     # Beyond the planned sizes, and how often those have been raised.
     larger_calls: int = 0
     bounds: int = 0
@@ -182,14 +210,52 @@ class Graph:
         """The outputs of so many calls, and their gradients, but for what the host takes."""
         sizes = [stage.callers_bytes for stage in self.stages.values()]
         # Half are gradients, which an output that is on the host does not have yet.
-        return max(calls * sum(sizes) - 2 * host_bytes, *sizes)
+        if calls == 1:
+            return max(sum(sizes) - 2 * host_bytes, *sizes)
+        # In a row of calls, backward has those of one at a time.
+        return max((calls + 1) * sum(sizes) // 2 - host_bytes, *sizes)
 
-    def adopt(self, version: Version) -> None:
+    def planned_after(self, pending_calls: int) -> Version | None:
+        is_later = self.faster and pending_calls >= self.faster.after_calls
+        return self.faster.version if self.faster and is_later else self.planned
+
+    def calls_by_version(self) -> list[tuple[Version, int]]:
+        """Those of a step, the earlier first."""
+        calls = max(self.most_calls, 1)
+        if not self.faster:
+            return [(self.current, calls)]
+        # Accumulation makes several rows of calls.
+        rows = calls // max(self.most_pending, 1)
+        later = rows * max(self.most_pending - self.faster.after_calls, 0)
+        return [(self.current, calls - later), (self.faster.version, later)]
+
+    def eager_frontier(self, sizes: Sizes) -> Frontier:
+        """Beyond the measured sizes, what it saves may grow as attention's scores do."""
+        eager: Any = self.eager
+        stage, scale = self.stages[0], volume(sizes) / max(eager.volume, 1)
+        nbytes = int(eager.saved_bytes * max(scale, 1) ** 2)
+        keep = PlanSpec(
+            phase_bytes=PhaseBytes(nbytes, nbytes, nbytes),
+            saved_by_module=(("", nbytes),) if nbytes else (),
+        )
+        rerun = PlanSpec(
+            saved=(),
+            is_lowest=True,
+            cost=stage.seconds[0],
+            recomputed_flops=stage.forward_flops,
+        )
+        return Frontier(rerun if eager.must_rerun else keep, rerun)
+
+    def adopt(self, version: Version, faster: Faster | None = None) -> None:
         if self.wants_bound:
             self.bounds, self.larger_calls = self.bounds + 1, 0
-        self.planned = version
-        if all(version.token != other.token for other in self.versions):
-            self.versions.append(version)
+        self.planned, self.faster = version, faster
+        for own in (version, faster.version) if faster else (version,):
+            if all(own.token != other.token for other in self.versions):
+                self.versions.append(own)
+
+    def forget_plans(self) -> None:
+        self.planned, self.faster, self.offloads = None, None, {}
 
     def at(self, sizes: Sizes) -> dict[Any, int]:
         return dict(zip(self.symbols, sizes))

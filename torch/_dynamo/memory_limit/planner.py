@@ -14,13 +14,14 @@ from .allocate import (
     Allocation,
     Demand,
     expected_fragmentation_bytes,
+    Later,
     LEAST_FRAGMENTATION,
     MARGIN,
     with_fragmentation,
     working_bytes,
 )
 from .frontiers import Key
-from .graphs import Version, volume
+from .graphs import Faster, Version, volume
 from .offload_plan import allowances_to_try, divide_host, Holdings, Offload, Sender
 
 
@@ -45,6 +46,7 @@ _LEFT_BY_TWICE_THE_TILES = 0.6
 
 class Outcome(NamedTuple):
     versions: dict[str, Version]
+    faster: dict[str, Faster]
     offloads: dict[StageId, Offload]
     # With what these plans leave to the allocator.
     trace: Trace
@@ -79,6 +81,18 @@ class Planner:
             if graph.current.sizes == graph.bound
             for number, plan in graph.current.plans.items()
         }
+        self._later = {
+            graph.stages[0].id: Later(faster.version.plans[0], faster.after_calls)
+            for graph in self._graphs.values()
+            if (faster := graph.faster) and graph.current.sizes == graph.bound
+        }
+        # An eager layer has no code to keep, and a step may have changed its figures.
+        for stage in self._keys:
+            if (graph := self._graphs[stage.graph]).eager:
+                keep, rerun = self._frontier(stage)
+                self._current[stage] = keep if graph.current.is_default else rerun
+                if stage in self._later:
+                    self._later[stage] = self._later[stage]._replace(plan=keep)
         self._senders = {}
         for stage_id, calls in trace.older_calls().items():
             graph = self._graphs[stage_id.graph]
@@ -94,13 +108,15 @@ class Planner:
         step_seconds = sum(graph.seconds for graph in self._graphs.values())
         self._least_gain = _WORTH_A_COMPILE * step_seconds
 
-    def current_peak_bytes(self) -> int | None:
-        is_complete = len(self._current) == len(self._keys)
-        return self._allocation().peak_bytes(self._current) if is_complete else None
+    def current_peak_bytes(self, with_later: bool = True) -> int | None:
+        if len(self._current) < len(self._keys):
+            return None
+        later = self._later if with_later else None
+        return self._allocation().peak_bytes(self._current, later)
 
-    def current_fits(self) -> bool:
+    def current_fits(self, with_later: bool = False) -> bool:
         """They may use up the margin. Plans that have not run leave more to the allocator."""
-        if (peak_bytes := self.current_peak_bytes()) is None:
+        if (peak_bytes := self.current_peak_bytes(with_later)) is None:
             return False
         have_run = all(graph.planned for graph in self._graphs.values())
         trace = self._trace if have_run else self._trace_under(self._current)
@@ -220,7 +236,8 @@ class Planner:
         demands = {}
         for stage in {**self._senders, **self._keys}:
             graph, key = self._graphs[stage.graph], self._keys[stage]
-            frontier = self._frontier(stage) if key in self._frontiers.known else ()
+            is_known = graph.eager or key in self._frontiers.known
+            frontier = self._frontier(stage) if is_known else ()
             padding = graph.stages[stage.number].padding
             demands[stage] = Demand(
                 graph.most_calls,
@@ -236,13 +253,16 @@ class Planner:
 
     def _frontier(self, stage: StageId) -> tuple[PlanSpec, ...]:
         """The default plan comes first."""
-        if self._graphs[stage.graph].is_fixed:
+        if (graph := self._graphs[stage.graph]).eager:
+            return graph.eager_frontier(graph.bound).plans()
+        if graph.is_fixed:
             return (self._current[stage],)
         return self._frontiers.get(self._keys[stage]).plans()
 
     def _ask(self, stage: StageId, limits: PhaseBytes) -> PlanSpec | None:
-        if self._graphs[stage.graph].is_fixed:
-            return None
+        if (graph := self._graphs[stage.graph]).eager or graph.is_fixed:
+            plans = self._frontier(stage)
+            return next((x for x in plans if x.phase_bytes.within(limits)), None)
         return self._frontiers.within(self._keys[stage], limits)
 
     def _lean(self) -> Plans:
@@ -250,8 +270,8 @@ class Planner:
         for stage, key in self._keys.items():
             graph = self._graphs[stage.graph]
             lean[stage] = (
-                self._current[stage]
-                if graph.is_fixed
+                self._frontier(stage)[-1]
+                if graph.eager or graph.is_fixed
                 else self._frontiers.lean(key, graph)
             )
         return lean
@@ -331,16 +351,70 @@ class Planner:
                 plans = kept
         return plans
 
+    def _for_later_calls(self, plans: Plans, trace: Trace) -> dict[StageId, Later]:
+        """Give the room that is left to the last calls of the costliest stages."""
+        allocation, chosen = self._allocation(trace), {}
+        for stage in sorted(plans, key=lambda s: -allocation.cost({s: plans[s]})):
+            graph = self._graphs[stage.graph]
+            if (
+                plans[stage].cost
+                and allocation.most_pending(stage) > 1
+                and len(graph.stages) == 1
+                and not (graph.is_fixed or graph.has_checkpoints)
+                and not allocation.offload(stage, plans[stage]).total_bytes
+            ):
+
+                def worth(later: Later) -> float:
+                    has_code = self._token(graph, {0: later.plan}) or graph.eager
+                    gain = allocation.gain(stage, plans, later)
+                    return gain - (0 if has_code else self._least_gain)
+
+                options = (
+                    allocation.earliest(stage, plan, plans, chosen)
+                    for plan in self._faster_than(stage, plans[stage])
+                )
+                if (best := max(options, key=worth, default=None)) and worth(best) > 0:
+                    chosen[stage] = best
+
+        def gain(later: dict[StageId, Later]) -> float:
+            return sum(allocation.gain(s, plans, own) for s, own in later.items())
+
+        is_same = plans == self._current and self.current_fits(with_later=True)
+        is_good = gain(chosen) - gain(self._later) <= self._least_gain
+        has_run = all(graph.planned for graph in self._graphs.values())
+        return self._later if is_same and has_run and is_good else chosen
+
+    def _faster_than(self, stage: StageId, plan: PlanSpec) -> list[PlanSpec]:
+        """The default plan also saves what is cheap to recompute, so one between is tried."""
+        default = self._frontier(stage)[0].phase_bytes
+        less_bytes = max(default.saved_bytes - plan.phase_bytes.saved_bytes, 0) // 2
+        self._ask(stage, default._replace(saved_bytes=default.saved_bytes - less_bytes))
+        return [other for other in self._frontier(stage) if other.cost < plan.cost]
+
+    def _token(self, graph: Graph, plans: dict[int, PlanSpec]) -> str | None:
+        """That of the version which has the code of these plans."""
+        same = (
+            version.token
+            for version in graph.versions
+            if all(version.plans[n].gives_code_of(plan) for n, plan in plans.items())
+        )
+        return next(same, None)
+
+    def _version(self, graph: Graph, plans: dict[int, PlanSpec]) -> Version:
+        token = self._token(graph, plans) or uuid.uuid4().hex
+        return Version(token, graph.bound, plans)
+
     def _outcome(self, plans: Plans) -> Outcome:
-        versions = {}
-        for key, graph in self._graphs.items():
-            own = {number: plans[stage.id] for number, stage in graph.stages.items()}
-            same = (
-                version.token
-                for version in graph.versions
-                if all(version.plans[n].gives_code_of(plan) for n, plan in own.items())
-            )
-            versions[key] = Version(next(same, uuid.uuid4().hex), graph.bound, own)
+        versions = {
+            key: self._version(graph, {n: plans[s.id] for n, s in graph.stages.items()})
+            for key, graph in self._graphs.items()
+        }
         allocation = self._allocation(trace := self._trace_for(plans))
+        later = self._for_later_calls(plans, trace)
+        faster = {
+            s.graph: Faster(self._version(self._graphs[s.graph], {0: plan}), calls)
+            for s, (plan, calls) in later.items()
+        }
         offloads = {s: allocation.offload(s, plans[s]) for s in self._allowances}
-        return Outcome(versions, offloads, trace, allocation.peak_bytes(plans))
+        peak_bytes = allocation.peak_bytes(plans, later)
+        return Outcome(versions, faster, offloads, trace, peak_bytes)

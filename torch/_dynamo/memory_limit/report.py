@@ -76,17 +76,22 @@ def _composition(status: Status, snapshot: Snapshot) -> Iterator[tuple[str, str]
             yield f"  {use.value}", format_bytes(snapshot.bytes_of[use])
 
 
-def _graph_row(entry: tuple[Graph, Any]) -> list[str]:
-    graph, compile_id = entry
-    plans = graph.current.plans.values()
-    return [
-        f"{graph.name} [{compile_id}]",
-        str(graph.most_calls),
-        str(len(plans)),
-        format_bytes(sum(n for plan in plans for _, n in plan.saved_by_module)),
-        f"{recomputed_share([graph]):.0%}",
-        str(sum(plan.tiled_regions for plan in plans)),
-    ]
+def _graph_rows(graph: Graph, compile_id: Any) -> Iterator[list[str]]:
+    names = (
+        f"{graph.name} [{'eager' if graph.eager else compile_id}]",
+        "  its last calls",
+    )
+    forward_flops = sum(stage.forward_flops for stage in graph.stages.values())
+    for name, (version, calls) in zip(names, graph.calls_by_version()):
+        plans = version.plans.values()
+        yield [
+            name,
+            str(calls),
+            str(len(plans)),
+            format_bytes(sum(n for plan in plans for _, n in plan.saved_by_module)),
+            f"{sum(x.recomputed_flops for x in plans) / max(forward_flops, 1):.0%}",
+            str(sum(plan.tiled_regions for plan in plans)),
+        ]
 
 
 def _checkpoints_in_vain(graph: Graph) -> bool:
@@ -129,9 +134,11 @@ def recomputed_share(graphs: Iterable[Graph]) -> float:
     """Of the forward FLOPs of all of a step's calls."""
     recomputed = forward = 0
     for graph in graphs:
-        plans, calls = graph.current.plans.values(), max(graph.most_calls, 1)
-        recomputed += calls * sum(plan.recomputed_flops for plan in plans)
-        forward += calls * sum(stage.forward_flops for stage in graph.stages.values())
+        for version, calls in graph.calls_by_version():
+            recomputed += calls * sum(
+                x.recomputed_flops for x in version.plans.values()
+            )
+            forward += calls * sum(x.forward_flops for x in graph.stages.values())
     return recomputed / max(forward, 1)
 
 
@@ -139,8 +146,8 @@ def slowdown(graphs: Iterable[Graph]) -> float:
     """The share that the plans are predicted to add to the graphs' time."""
     added = seconds = 0.0
     for graph in graphs:
-        once = sum(plan.cost for plan in graph.current.plans.values())
-        added += max(graph.most_calls, 1) * once
+        for version, calls in graph.calls_by_version():
+            added += calls * sum(plan.cost for plan in version.plans.values())
         added += sum(offload.seconds for offload in graph.offloads.values())
         seconds += graph.seconds
     return added / seconds if seconds else 0
@@ -180,8 +187,12 @@ def table(status: Status, card: str | None = None) -> str:
             "recomputed",
             "tiled regions",
         )
-        lines += ["", *columns([header, *map(_graph_row, status.graphs.items())])]
+        cells = (row for entry in status.graphs.items() for row in _graph_rows(*entry))
+        lines += ["", *columns([header, *cells])]
     notes = [note.partition("\n")[0] for note in status.notes]
+    notes += [
+        f"{x.name} runs eagerly: {x.eager.reason}" for x in status.graphs if x.eager
+    ]
     if any(map(_checkpoints_in_vain, status.graphs)):
         notes.append(
             "checkpoint() recomputes more than this limit needs. Without it, or with "

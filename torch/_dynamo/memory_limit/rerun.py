@@ -37,7 +37,7 @@ from .writes import argument_positions, Watch
 
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator, Mapping, Sequence
+    from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
     from torch import fx
     from torch._functorch._activation_checkpointing.problem import Problem
@@ -102,6 +102,14 @@ def _without_history(value: Any) -> Any:
     return value.detach() if torch.is_tensor(value) and not is_weight else value
 
 
+def autocast_states(devices: Iterable[torch.device]) -> list[tuple[Any, ...]]:
+    """The arguments with which ``torch.autocast`` brings them back."""
+    return [
+        (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
+        for kind in {device.type for device in devices} - {"meta"}
+    ]
+
+
 class Rerun:
     """
     Of one call, and made before it. ``code_for`` gives the code to run the second time,
@@ -128,10 +136,7 @@ class Rerun:
         self._args = self._with_copies(self._args)
         devices = {x.device for x in args if torch.is_tensor(x)}
         self._states = generator_states(map(str, devices))
-        self._autocast = [
-            (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
-            for kind in {device.type for device in devices} - {"meta"}
-        ]
+        self._autocast = autocast_states(devices)
 
     def _with_copies(self, args: list[Any]) -> list[Any]:
         from torch._inductor.utils import clone_preserve_strides

@@ -16,6 +16,7 @@ from .storages import storages_of
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
+    from .eager import EagerCall
     from .op_memory import OpMemory
     from .rerun import Rerun
 
@@ -33,9 +34,9 @@ class Room:
         self.limit_bytes, self._most_bytes = limit_bytes, most_bytes
         self._ops, self._has_kernels = ops, has_kernels
         self.is_left = True
-        self._calls: weakref.WeakSet[Rerun] = weakref.WeakSet()
+        self._calls: weakref.WeakSet[Rerun | EagerCall] = weakref.WeakSet()
 
-    def lend(self, call: Rerun) -> None:
+    def lend(self, call: Rerun | EagerCall) -> None:
         self._calls.add(call)
         if not self.is_left:
             call.drop_saved()

@@ -10,10 +10,14 @@ from typing import Any, NamedTuple, TYPE_CHECKING
 import torch
 from torch._functorch._aot_autograd.node_hooks import collecting_nodes
 from torch._inductor.random_draws import SharedSeeds
+from torch.utils._pytree import tree_leaves
+from .eager import EagerCall
+from .eager_graphs import Measured
 from .graphs import volume, within
 from .offload import Offloader
 from .offload_plan import Offload
 from .rerun import Rerun
+from .trace import StageId
 from .tracker import Call, has_saved_tensors_hooks, in_backward
 from .writes import Watch
 
@@ -22,9 +26,9 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
 
     from torch._functorch._activation_checkpointing.plan import PhaseBytes
+    from .eager import EagerLayer
     from .graphs import Graph, Sizes, Version
     from .link import Link
-    from .trace import StageId
     from .tracker import Tracker
 
 
@@ -73,6 +77,12 @@ def _drawing(
         return run(*args)
 
 
+def _matmul_dtype(tensor: torch.Tensor) -> torch.dtype:
+    kind = tensor.device.type
+    is_cast = torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if is_cast else tensor.dtype
+
+
 class Step:
     def __init__(
         self, tracker: Tracker | None, warm: set[tuple[str, int]], link: Link | None
@@ -80,11 +90,15 @@ class Step:
         self.tracker = tracker
         self.offload_over(link)
         self.calls: Counter[str] = Counter()
+        self.most_pending: Counter[str] = Counter()
+        self.eager_calls: dict[StageId, Measured] = {}
         self.situations: set[Situation] = set()
         # checkpoint() replays a call, and both must take the same code.
         self.under_hooks: dict[tuple[str, Sizes], Version] = {}
         self.is_lean = self.is_as_planned = True
         self.compiled_flops = 0
+        # The most of any call of a graph whose largest sizes were foreseen.
+        self.foreseen_volume = 1
         # If it is not tracked: what calls have saved that no plan foresaw, and the most
         # that a graph without gradients was predicted to take.
         self.unplanned_bytes = self.inference_bytes = 0
@@ -102,14 +116,77 @@ class Step:
             graph.key, frozenset((+self._pending).items()), self._after_backward
         )
 
+    def pending_calls(self, graph: Graph) -> int:
+        return self._pending[StageId(graph.key, 0)]
+
+    def run_eagerly(
+        self, call: GraphCall, layer: EagerLayer, args: Any, kwargs: Any
+    ) -> Any:
+        graph, version, sizes, is_planned, *_ = call
+        stage, tracker = graph.stages[0].id, self.tracker
+        tracker = tracker if tracker and tracker.is_in_eager_code else None
+        self._count(graph, version, sizes)
+        may_drop = not (is_planned and version.is_default)
+        tracked = Call(stage, volume(sizes), None, True, may_drop=may_drop)
+
+        def begin_backward(*_: Any) -> None:
+            if release.alive:
+                self._after_backward |= in_backward()
+                release()
+
+        own = EagerCall(layer, begin_backward)
+        first_flops = tracker.eager_flops if tracker else 0
+        if tracker or may_drop:
+            outputs = own.forward(args, kwargs, may_drop)
+        else:
+            outputs = layer.forward(*args, **kwargs)
+        inputs, results = tree_leaves((args, kwargs)), tree_leaves(outputs)
+        if tracker:
+            tracker.hold(tracked, own.saved_tensors(), [*inputs, *results])
+            flops, tracker.eager_flops = tracker.eager_flops - first_flops, first_flops
+            self.compiled_flops += flops
+            dtype = _matmul_dtype(next(filter(torch.is_tensor, inputs)))
+            found = Measured(volume(sizes), tracked.saved_bytes, flops, dtype)
+            known = self.eager_calls.get(stage, found)
+            self.eager_calls[stage] = max(found, known, key=lambda x: x[:2])
+        if may_drop and version.is_default and tracker and tracker.room:
+            tracker.room.lend(own)
+        elif may_drop:
+            own.drop_saved()
+        if tracker:
+            tracker.resume()
+        self._add_pending(stage)
+        # The call's nodes keep the hook alive, so this also ends when they are freed.
+        release = weakref.finalize(begin_backward, self._release, tracked)
+        for result in results:
+            if torch.is_tensor(result) and result.grad_fn:
+                result.grad_fn.register_prehook(begin_backward)
+        return outputs
+
+    def _release(self, call: Call) -> None:
+        self._pending.subtract([call.stage])
+        if self.tracker:
+            self.tracker.release(call)
+
+    def _count(self, graph: Graph, version: Version, sizes: Sizes) -> None:
+        self.calls[graph.key] += 1
+        if graph.is_foreseen:
+            self.foreseen_volume = max(self.foreseen_volume, volume(sizes))
+        self.is_lean &= version.is_lean
+        if self.tracker:
+            self.situations.add(self.situation(graph))
+
+    def _add_pending(self, stage: StageId) -> None:
+        self._pending[stage] += 1
+        self.most_pending[stage.graph] = max(
+            self.most_pending[stage.graph], self._pending[stage]
+        )
+
     def run_graph(
         self, call: GraphCall, run: Callable[..., Any], args: Sequence[Any]
     ) -> Any:
         graph, version, sizes, *_ = call
-        self.calls[graph.key] += 1
-        self.is_lean &= version.is_lean
-        if self.tracker:
-            self.situations.add(self.situation(graph))
+        self._count(graph, version, sizes)
         if has_saved_tensors_hooks():
             self.under_hooks[graph.key, sizes] = version
         outer, self._call = self._call, (call, SharedSeeds(graph.seed_counts))
@@ -194,7 +271,7 @@ class Step:
         return total_bytes > self.tracker.room.limit_bytes
 
     def _await_backward(self, stage: StageId, node: Any, code: tuple[str, int]) -> None:
-        self._pending[stage] += 1
+        self._add_pending(stage)
         release = weakref.finalize(node, self._pending.subtract, [stage])
 
         def after_backward(*_: Any) -> None:

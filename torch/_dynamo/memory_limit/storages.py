@@ -35,6 +35,7 @@ class Use(enum.Enum):
 
 
 LASTING = Use.WEIGHTS, Use.OPTIMIZER, Use.OTHER, Use.UNSEEN
+_ORDINARY = torch.Tensor, torch.nn.Parameter
 
 
 @dataclasses.dataclass(eq=False)
@@ -73,12 +74,24 @@ def is_plain(value: object) -> bool:
     )
 
 
+def _has_own_storage(tensor: torch.Tensor) -> bool:
+    return torch._C._has_storage(tensor) and not torch._is_functional_tensor(tensor)
+
+
 def storages_of(values: Iterable[Any]) -> Iterator[torch.UntypedStorage]:
     """Those of the real tensors among ``values``, and inside lists and subclasses."""
     for value in values:
-        if issubclass(type(value), (list, tuple)):
+        kind = type(value)
+        if issubclass(kind, (list, tuple)):
             yield from storages_of(value)
-        if not issubclass(type(value), torch.Tensor):
+        if not issubclass(kind, torch.Tensor):
+            continue
+        # This runs several times for each op of a tracked step.
+        if kind in _ORDINARY and _has_own_storage(value):
+            with torch._C.DisableTorchFunction():
+                storage = value.untyped_storage()
+            if not is_pooled(storage):
+                yield storage
             continue
         with torch._C.DisableTorchFunction():
             if is_traceable_wrapper_subclass(value):
@@ -90,9 +103,7 @@ def storages_of(values: Iterable[Any]) -> Iterator[torch.UntypedStorage]:
                 continue
             elif value.is_sparse:
                 found = list(storages_of((value._indices(), value._values())))
-            elif torch._C._has_storage(value) and not torch._is_functional_tensor(
-                value
-            ):
+            elif _has_own_storage(value):
                 found = [value.untyped_storage()]
             else:
                 continue
@@ -175,12 +186,15 @@ class LiveStorages:
             if isinstance(value, torch.nn.Parameter) and value not in self._parameters:
                 self._parameters[value] = None
                 self.assign([value], Use.WEIGHTS)
-            for storage in storages_of([value]):
-                self._met(storage, owner)
+            if issubclass(type(value), (torch.Tensor, list, tuple)):
+                for storage in storages_of([value]):
+                    self._met(storage, owner)
 
     def _met(self, storage: torch.UntypedStorage, owner: Use) -> Entry | None:
-        is_new = storage._cdata not in self.entries and storage.device == self.device
-        nbytes = storage.nbytes()
+        entry, nbytes = self.entries.get(storage._cdata), storage.nbytes()
+        if entry and entry.nbytes == nbytes:
+            return entry
+        is_new = entry is None and storage.device == self.device
         if is_new and owner is Use.WEIGHTS and not self._unmet_bytes:
             # gc.freeze() hides it from the scan, but it was there all along.
             self._add_unmet(nbytes)
@@ -190,9 +204,9 @@ class LiveStorages:
         if not (is_new and nbytes <= self._unmet_bytes):
             return self.note(storage, owner)
         self._add_unmet(-nbytes)
-        entry: Any = self.note(storage, Use.OTHER)
-        entry.serial = -1
-        return entry
+        met: Any = self.note(storage, Use.OTHER)
+        met.serial = -1
+        return met
 
     def note(self, storage: torch.UntypedStorage, owner: Hashable) -> Entry | None:
         """Bring a storage's size up to date. If it is new, it is ``owner``'s."""
@@ -209,7 +223,8 @@ class LiveStorages:
     def refresh(self, only_resizing: bool = False) -> None:
         for key in list(self._resizing if only_resizing else self.entries):
             entry = self.entries.get(key)
-            if entry and (storage := entry.storage()) is not None:
+            storage = entry.storage() if entry else None
+            if entry and storage is not None and storage.nbytes() != entry.nbytes:
                 self.note(storage, entry.owner)
 
     def assign(self, tensors: Iterable[Any], owner: Use) -> None:

@@ -45,6 +45,8 @@ if TYPE_CHECKING:
 
 aten = torch.ops.aten
 
+# An allocator's total may differ from that of the storages by so much for no other reason.
+_ROUNDING = 2**20
 _HEAVY_OPS = (
     aten.addmm.default,
     aten.bmm.default,
@@ -368,6 +370,42 @@ class Tracker:
         self._found(call, PhaseBytes(rise_bytes, call.saved_bytes, 0))
         return outputs, node
 
+    def hold(self, call: Call, saved: Iterable[Any], others: Iterable[Any]) -> None:
+        """An eager call has returned. It has made ``saved``, but for ``others``."""
+        self._end()
+        entries = self.storages.entries
+        keys = {x._cdata for x in storages_of(saved)}
+        keys -= {x._cdata for x in storages_of(others)}
+        for entry in filter(None, map(entries.get, keys)):
+            if entry.owner is Use.EAGER:
+                call.saved.append(entry)
+                self.storages.move(entry, call.stage)
+        call.saved_bytes = sum(entry.nbytes for entry in call.saved)
+        self._pending[call] = None
+
+    def release(self, call: Call) -> None:
+        """An eager call's backward begins, and takes the same under either of its plans."""
+        if self.is_open and call in self._pending:
+            running, is_backward = self._running, self._in_backward
+            self._end()
+            del self._pending[call]
+            for entry in call.saved:
+                self.storages.move(entry, Use.EAGER)
+            self._begin(running, is_backward)
+
+    def resume(self) -> None:
+        """After ``hold``, and whatever the call has then dropped."""
+        self._begin(None)
+
+    @property
+    def is_in_eager_code(self) -> bool:
+        return self.is_open and not (self._running or self._in_inference)
+
+    @property
+    def droppable_bytes(self) -> int:
+        calls = (call for call in self._pending if call.may_drop)
+        return sum(entry.nbytes for call in calls for entry in call.saved)
+
     def made_in_step(self, args: Sequence[Any]) -> dict[int, tuple[Entry, int]]:
         """The arguments that are activations, by position, each with its bytes."""
         entries = self.storages.entries
@@ -470,7 +508,11 @@ class Tracker:
 
     def _end(self) -> int:
         """Record the interval, and return by how much it rose."""
-        self.storages.refresh()
+        storages = self.storages
+        stats = allocator.statistics(storages.device)
+        # Looking at every storage takes long, and shows only what was resized in place.
+        if not stats or abs(stats.allocated_bytes - storages.live_bytes) > _ROUNDING:
+            storages.refresh()
         self._read_allocator()
         for entry in self._made:
             if entry.owner is Use.WORKING:

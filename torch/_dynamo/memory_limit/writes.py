@@ -102,15 +102,17 @@ def checksum(tensor: torch.Tensor) -> torch.Tensor:
     """It reads once and copies nothing. Integers wrap around, in any order of adding."""
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor)
-    tensor = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride)[::-1])
+    if not tensor.is_contiguous():
+        tensor = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride)[::-1])
     width = tensor.element_size()
-    if tensor.is_contiguous():
-        width = math.gcd(tensor.nbytes, tensor.storage_offset() * width, 8)
-        words = tensor.as_strided([tensor.numel()], [1]).view(_WORDS[width])
-        words = words.view(math.gcd(len(words), _SLICES), -1)
-    else:
-        words = tensor.view(_WORDS[width])[None]
-    return words.sum([*range(1, words.dim())], dtype=words.dtype).view(torch.uint8)
+    if not tensor.is_contiguous():
+        words = tensor.view(_WORDS[width])
+        return words.sum(dtype=words.dtype)[None]
+    count, offset = tensor.numel(), tensor.storage_offset()
+    word = math.gcd(count * width, offset * width, 8)
+    slices = math.gcd(count * width // word, _SLICES)
+    rows = tensor.as_strided([slices, count // slices], [count // slices, 1])
+    return rows.view(_WORDS[word]).sum(1, dtype=_WORDS[word])
 
 
 def _plain_parts(value: Any) -> Iterator[torch.Tensor]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, TYPE_CHECKING
 
 import sympy
@@ -59,6 +60,11 @@ def exact_quotient(size: Size, divisor: Size) -> Size | None:
     """``size / divisor`` if that is whole at all sizes, and else None."""
     if isinstance(size, int) and isinstance(divisor, int):
         return size // divisor if size and divisor and size % divisor == 0 else None
+    return _symbolic_quotient(size, divisor)
+
+
+@functools.lru_cache(4096)
+def _symbolic_quotient(size: Size, divisor: Size) -> Size | None:
     quotient = sympy.factor(size) / sympy.factor(divisor)
     return as_size(quotient) if quotient.is_integer and quotient != 0 else None
 

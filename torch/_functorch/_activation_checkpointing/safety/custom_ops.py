@@ -13,6 +13,11 @@ from typing import Any, TYPE_CHECKING
 import torch
 import torch.utils._pytree as pytree
 from torch._guards import detect_fake_mode
+from torch._higher_order_ops.auto_functionalize import (
+    auto_functionalized,
+    auto_functionalized_v2,
+    get_mutable_args,
+)
 from torch._higher_order_ops.generator_replay import (
     run_and_save_generators,
     run_with_generators,
@@ -25,6 +30,7 @@ from ..analysis.values import (
     forward_ops,
     is_checkpointed,
     nested_nodes,
+    storage_root,
 )
 from .recompute_rules import is_collective, operators_of
 from .rewrites import add_draw
@@ -67,10 +73,25 @@ def may_draw(node: fx.Node) -> bool:
     )
 
 
+def _call_of(node: fx.Node) -> tuple[Any, ...] | None:
+    """The op and its positional arguments, if a replay can wrap it."""
+    if isinstance(node.target, torch._ops.OpOverload):
+        return node.target, *node.args
+    if node.target not in (auto_functionalized, auto_functionalized_v2):
+        return None
+    op, kwargs = node.args[0], node.kwargs
+    if not isinstance(op, torch._ops.OpOverload):
+        return None
+    names = ["_all_bases"] if "_all_bases" in kwargs else get_mutable_args(op)[0]
+    written = filter(None, pytree.tree_leaves([kwargs[name] for name in names]))
+    is_fresh = all(storage_root(x).op == "call_function" for x in written)
+    return (op,) if is_fresh else None
+
+
 def pin_unreplayable_ops(node_info: NodeInfo, backend_replays: bool) -> None:
-    """A replay wraps a plain call: not one that fills its argument, nor one in a body."""
+    """A replay wraps no op that writes to an input of the graph, and none in a body."""
     for node in node_info.required_fw_nodes:
-        replayable = backend_replays and isinstance(node.target, torch._ops.OpOverload)
+        replayable = backend_replays and _call_of(node)
         if (
             not replayable
             and not is_checkpointed(node)  # The user's policy decides.
@@ -85,7 +106,7 @@ def _record(node: fx.Node) -> fx.Node:
     devices = OrderedSet(str(x.device) for x in values if torch.is_tensor(x))
     with detect_fake_mode(values):  # type: ignore[union-attr]
         ticket_val = torch.empty(1, dtype=torch.int64, device="cpu")
-    args = list(devices), node.target, *node.args
+    args = list(devices), *_call_of(node)  # type: ignore[misc]
     return add_draw(node, run_and_save_generators, args, ticket_val)
 
 
@@ -98,15 +119,13 @@ def replay_custom_ops(node_info: NodeInfo, saved: list[fx.Node]) -> list[fx.Node
     reruns = [
         node
         for node in sorted(computed)
-        if isinstance(node.target, torch._ops.OpOverload)
-        and may_draw(node)
-        and forward_ops(node, node_info)
+        if _call_of(node) and may_draw(node) and forward_ops(node, node_info)
     ]
     # In a tiled graph, backward may run copies of forward's node.
     first_run = {forward_ops(n, node_info): n for n in node_info.required_fw_nodes}
     origins = {node: first_run[forward_ops(node, node_info)] for node in reruns}
     tickets = {first: _record(first) for first in OrderedSet(origins.values())}
     for node, first in ({first: first for first in tickets} | origins).items():
-        args: Any = node.target, *node.args, tickets[first]
+        args: Any = *_call_of(node), tickets[first]  # type: ignore[misc]
         node.target, node.args = run_with_generators, args
     return [*saved, *tickets.values()]

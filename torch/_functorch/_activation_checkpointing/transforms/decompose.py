@@ -33,6 +33,7 @@ from .early_gradients import take_gradients_early
 from .hoist_slices import hoist_slices
 from .row_lookups import gather_row_lookups
 from .tied import add_tied_rows
+from .two_way import separate_rows_from_columns
 
 
 if TYPE_CHECKING:
@@ -260,6 +261,8 @@ def decomposed_copy(
             rewriter.rewrite(node)
     gather_row_lookups(graph, rewriter.symbols)
     hoist_slices(graph, bind_symbols(inputs))
+    if tiling:
+        separate_rows_from_columns(graph)
     if not backend.generates_kernels:
         add_tied_rows(graph)
     for node in reversed(graph.nodes):

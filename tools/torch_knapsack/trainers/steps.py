@@ -1,58 +1,16 @@
-"""What the integrations with trainers share."""
+"""Opens and closes a limit's block for a loop that is not the user's."""
 
 import contextlib
 import sys
 import threading
-import types
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
-import torch
 from torch.utils.memory_limit import MemoryLimit
+from .shadow import replaced
 
 
 # A step that has taken so many seconds explains itself.
 _PATIENCE = 5.0
-
-
-@contextlib.contextmanager
-def replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    """Shadow an attribute, and afterwards leave no trace on ``owner``."""
-    own = vars(owner).copy()
-    vars(owner)[name] = value
-    try:
-        yield
-    finally:
-        if name in own:
-            vars(owner)[name] = own[name]
-        else:
-            del vars(owner)[name]
-
-
-def _call(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    return fn(*args, **kwargs)
-
-
-class Compiler:
-    """
-    Compiles a function once for each role that it is called in. Training, evaluation and
-    a reference model then do not use up each other's recompiles.
-    """
-
-    def __init__(self, **options: Any) -> None:
-        self._options = options
-        self._compiled: dict[object, Callable[..., Any]] = {}
-
-    def __call__(self, function: Any, *role: object) -> Callable[..., Any]:
-        key = function, torch.is_grad_enabled(), role
-        if key not in self._compiled:
-            own = types.FunctionType(function.__code__.replace(), function.__globals__)
-            self._compiled[key] = torch.compile(own, **self._options)
-        return self._compiled[key]
-
-    def calling(self, *role: object) -> Callable[[Any, Any, Any], Any]:
-        """A compiled ``lambda fn, args, kwargs: fn(*args, **kwargs)``."""
-        return self(_call, *role)
 
 
 class LimitedSteps(contextlib.ExitStack):

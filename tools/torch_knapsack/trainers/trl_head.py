@@ -16,7 +16,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch_knapsack.training import Compiler, replaced
+from .shadow import replaced
 
 
 # The first parameters of the forward of TRL's head.
@@ -88,7 +88,7 @@ def head(
 
 
 @contextlib.contextmanager
-def planned_head(compiler: Compiler, *role: object) -> Iterator[None]:
+def plain_head() -> Iterator[None]:
     theirs = _utils()._ChunkedLogProbFunction
 
     def apply(*args: Any) -> Any:
@@ -96,8 +96,7 @@ def planned_head(compiler: Compiler, *role: object) -> Iterator[None]:
         # Sampling masks and teachers' candidates are left to TRL.
         if any(ids is not None for ids in args[9:]):
             return theirs.apply(*args)
-        planned = head if torch.compiler.is_compiling() else compiler(head, *role)
-        return planned(hidden, weight, bias, targets, temperature, *options)
+        return head(hidden, weight, bias, targets, temperature, *options)
 
     with (
         replaced(

@@ -1,0 +1,1 @@
+"""The one way from a model to its planned loss, which every integration takes."""
