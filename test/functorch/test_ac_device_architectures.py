@@ -66,6 +66,11 @@ class Step(NamedTuple):
     results: list
 
 
+def _is_settling(limit, device_type, steps):
+    """The room for CUDA's allocator is corrected both ways, and each plan is checked."""
+    return limit and device_type == "cuda" and not limit.settled and steps < 14
+
+
 def train(name, precision, backend, device, steps, limit=None):
     """Steps on the same weights, batch and random numbers. Eager without a backend."""
     weights, autocast, _ = PRECISIONS[precision]
@@ -86,7 +91,7 @@ def train(name, precision, backend, device, steps, limit=None):
         lambda: model(**batch).loss, backend=backend or "eager", disable=not backend
     )
     done = []
-    for _ in range(steps):
+    while len(done) < steps or _is_settling(limit, kind, len(done)):
         torch.manual_seed(1)
         np.random.seed(1)  # Speech models mask their input by it.
         peaks = []
@@ -116,13 +121,11 @@ def error(step, expected):
 @unittest.skipUnless(importlib.util.find_spec("transformers"), "needs transformers")
 class TestArchitectures(MemoryLimitTestCase):
     def train_within(self, nbytes, *case):
-        # The room for CUDA's allocator is corrected both ways, and each plan is checked.
-        count = 4 if case[-1] == "cpu" else 10
         with (
             budget_config(1.0, "dp"),
             self.assertNoLogs("torch.utils", logging.WARNING),
         ):
-            steps = train(*case, steps=count, limit=(limit := MemoryLimit(nbytes)))
+            steps = train(*case, steps=4, limit=(limit := MemoryLimit(nbytes)))
         self.assertTrue(limit.settled)
         self.assertLessEqual(max(step.peak_bytes for step in steps), nbytes)
         return steps

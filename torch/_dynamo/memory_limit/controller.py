@@ -71,6 +71,8 @@ _WELL_OVER, _FAR_OVER = 1.1, 1.25
 # Before a step has shown how an allocator fragments, calls keep what they save only up to
 # this share of what is free.
 _UNFRAGMENTED = 0.75
+# An allocator that has needed more than a forecast may give gets so many times as much.
+_MORE_ROOM = 1.2
 
 
 class Controller:
@@ -616,7 +618,11 @@ class Controller:
             nbytes += int(LEAST_FRAGMENTATION * self.limit_bytes)
         # The figure differs from plan to plan, so those that held are kept.
         if has_retried or peak_bytes + nbytes > self.limit_bytes:
+            left_bytes = self.trace.fragmentation_bytes
             self._allocator_needs(nbytes)
+            if has_retried and self.trace.fragmentation_bytes == left_bytes:
+                # It has all that a forecast may give it, and a watched step has no ceiling.
+                self._allocator_needs(int(_MORE_ROOM * nbytes), has_held=True)
         elif self._leaves_too_much:
             # A batch of the sizes that were planned for would have needed more.
             planned, found = (
