@@ -7,7 +7,9 @@ from ac_common_limit import Layer, MemoryLimitTestCase, Model, tokens, train
 from test_hf import llama
 
 import torch
+import torch.distributed as dist
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.distributed.fsdp import fully_shard
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
@@ -123,6 +125,24 @@ class TestLossByLayer(MemoryLimitTestCase):
         self.assertEqual(run.losses, expected.losses)
         self.assertLessEqual(max(run.peaks), 6 * 2**20)
         self.assertRegex(str(limit), f"Odd.forward runs eagerly: .*{cause}")
+
+    @parametrize("reshards", [False, True])
+    def test_a_head_that_fsdp2_shards_apart_waits_for_its_loss(self, reshards):
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        self.addCleanup(dist.destroy_process_group)
+        model, ids = llama(), torch.randint(60, (2, 7))
+        expected = gradients(model, model(ids, labels=ids).loss)
+        model, mesh = llama(), dist.init_device_mesh("cpu", (1,))
+        for part in (*model.model.layers, model.lm_head, model):
+            fully_shard(part, mesh=mesh, reshard_after_forward=reshards)
+        counter = CompileCounterWithBackend("aot_eager")
+        loss_of = LossByLayer(model, backend=counter)
+        for _ in range(2):
+            model.zero_grad()  # After forward, it would reach the gathered weights.
+            loss, *sharded = gradients(model, loss_of(ids, labels=ids))
+            self.assertEqual([loss, *(x.full_tensor() for x in sharded)], expected)
+        (result,) = counter.graphs[-1].graph.output_node().all_input_nodes
+        self.assertEqual(result.meta["example_value"].shape, ())
 
     def test_a_model_without_layers_is_one_graph(self):
         model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Tanh(), Layer(8))

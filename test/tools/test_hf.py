@@ -127,7 +127,9 @@ class TestTrainer(MemoryLimitTestCase):
                 return (loss, outputs) if return_outputs else loss
 
             def _wrap_model(self, model, *args, **kwargs):
-                return DistributedDataParallel(model) if how == "ddp" else model
+                if how != "ddp":
+                    return model
+                return DistributedDataParallel(model, find_unused_parameters=True)
 
         def trainer(**options):
             options |= dict(

@@ -102,7 +102,6 @@ class TestPretrained(TestCase):
 
         with contextlib.ExitStack() as stack:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            # Inductor would take half an hour over 30 layers on two cores.
             limited = "--limit=2.9GiB", "--backend=aot_eager"
             expected, first = logs("plain"), logs("limited", *limited)
             resumed = logs(
