@@ -130,6 +130,20 @@ class TestLayers(MemoryLimitTestCase):
                 model.layers[0].up.weight.data.add_(1)
                 loss.backward()
 
+    @parametrize("folder", ["project", "site-packages"])
+    def test_only_a_break_in_the_users_code_is_to_be_removed(self, folder):
+        source = (
+            "def forward(x):\n x = head(x)\n graph_break()\n return x.square().mean()"
+        )
+        names = {"head": nn.Linear(8, 512), "graph_break": torch._dynamo.graph_break}
+        exec(compile(source, f"/{folder}/model.py", "exec"), names)
+        with self.assertRaises(torch.OutOfMemoryError) as refusal, MemoryLimit(MiB):
+            loss_of = torch.compile(names["forward"], backend="aot_eager")
+            loss_of(torch.randn(1024, 8)).backward()
+        message = str(refusal.exception)
+        self.assertIn("A graph break makes", message)
+        self.assertEqual("Remove the break" in message, folder == "project")
+
     @torch._dynamo.config.patch(recompile_limit=3)
     def test_graphs_without_gradients_leave_a_frame_its_training_graphs(self):
         layer = Layer(32)

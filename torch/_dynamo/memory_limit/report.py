@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections import Counter
 from typing import Any, NamedTuple, TYPE_CHECKING
 
@@ -30,6 +31,7 @@ _UNITS = (2**10, "KiB"), (2**20, "MiB"), (2**30, "GiB")
 _NOTABLE = 0.01
 # The least share of a peak for which one tensor is named.
 _LARGE = 0.1
+_IN_A_LIBRARY = re.compile(r"[^\n]*?[/\\](site|dist)-packages[/\\]")
 _ALWAYS_SHOWN = Use.WEIGHTS, Use.OPTIMIZER, Use.GRADIENTS, Use.EAGER
 
 
@@ -112,9 +114,12 @@ def _what_to_change(status: Status, peak: Snapshot) -> Iterator[str]:
         filter(is_large, status.outputs), default=None, key=lambda x: x[0]
     ):
         if output.graph_break:
+            advice = "Remove the break, or move it behind the loss."
+            if _IN_A_LIBRARY.match(output.graph_break):
+                advice = "torch_knapsack.by_layer.LossByLayer works around it."
             yield (
-                "A graph break makes this tensor exist whole. Remove the break, or move it "
-                f"behind the loss.\n  tensor: {named(output)}\n  break:  {output.graph_break}"
+                f"A graph break makes this tensor exist whole. {advice}"
+                f"\n  tensor: {named(output)}\n  break:  {output.graph_break}"
             )
         else:
             yield (
@@ -122,7 +127,9 @@ def _what_to_change(status: Status, peak: Snapshot) -> Iterator[str]:
                 "the loss inside that function, and return the loss alone."
                 f"\n  tensor: {named(output)}"
             )
-    if status.largest_eager and is_large(status.largest_eager):
+    # A layer that runs eagerly has a note of its own.
+    has_eager_layers = any(graph.eager for graph in status.graphs)
+    if status.largest_eager and is_large(status.largest_eager) and not has_eager_layers:
         yield (
             "Eager code makes this tensor, and is not planned. Compile that code, or see "
             "TORCH_LOGS=graph_breaks for why Dynamo left it out."
