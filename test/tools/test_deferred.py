@@ -146,6 +146,16 @@ class TestDeferred(TestCase):
     def test_what_cannot_wait_gets_the_real_logits(self, name):
         self.assertEqual(self.step(WHOLE[name], self.deferral), self.step(WHOLE[name]))
 
+    def test_a_reference_models_head_stays_a_graph_without_gradients(self):
+        hidden, scale = torch.randn(5, 8), torch.ones((), requires_grad=True)
+        with self.deferral.scope():
+            with torch.no_grad():
+                reference = self.head(hidden).logsumexp(-1)
+            loss = (scale * reference).sum()
+        self.assertEqual(loss, self.head(hidden).logsumexp(-1).sum())
+        (gm,) = self.backend.graphs
+        self.assertNotIn("mul", gm.code)
+
     def test_sizes_that_are_known_to_vary_are_compiled_once(self):
         def loss_of(logits, labels):
             return logits.sum(-1).view(labels.shape).mean() + entropy(logits, labels)

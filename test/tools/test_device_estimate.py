@@ -131,9 +131,15 @@ class TestEstimateAgainstAllocator(MemoryLimitTestCase):
             config.save_pretrained(folder)
             answer = estimate(folder, "H100", batch_size=64, limit="16GiB")
         model, optimizer, ids = training(config, 64, device)
-        with self.assertRaises(torch.OutOfMemoryError) as caught, MemoryLimit("16GiB"):
-            LossByLayer(model)(input_ids=ids, labels=ids).backward()
-            optimizer.step()
+        limit, loss_of = MemoryLimit("16GiB"), LossByLayer(model)
+        with self.assertRaises(torch.OutOfMemoryError) as caught:
+            for _ in range(
+                2
+            ):  # The first step's plans are guesses, and not the leanest.
+                with limit:
+                    loss_of(input_ids=ids, labels=ids).backward()
+                    optimizer.step()
+                    optimizer.zero_grad()
         (lowest,) = re.findall(r"\((\d+) bytes\)", str(caught.exception))
         self.assertFalse(answer.fits)
         self.assertEqual(answer.lowest_bytes / int(lowest), 1, atol=0.05, rtol=0)

@@ -62,7 +62,7 @@ class TestTRL(MemoryLimitTestCase):
         logits_bytes = 2 * 4 * LENGTH * VOCABULARY
         losses, peak_bytes, limit = self.train(kind, logits_bytes)
         self.assertLessEqual(peak_bytes, logits_bytes)
-        self.assertRegex(str(limit), r"\nhead .* [1-9]\d*(\n|$)")
+        self.assertRegex(str(limit), r"\nhead_and_loss .* [1-9]\d*(\n|$)")
         if has_values(device):
             self.assertEqual(losses, self.train(kind)[0], atol=0, rtol=2e-2)
 

@@ -210,6 +210,12 @@ class Tape:
         )
         step = Step(target, *templates, modes)
         versions = list(map(_version, fakes))
+        # A reference model's head is done by now, and stays a graph without gradients.
+        is_first_gradient = modes.has_grad and not any(
+            recorded.step.modes.has_grad for recorded in self._steps
+        )
+        if is_first_gradient and own and not any(map(self.is_wide, self.waiting)):
+            raise CannotWait
         result = self._run_on_fakes(func, step)
         results = result if isinstance(result, (tuple, list)) else [result]
         written = [x for x, old in zip(fakes, versions) if _version(x) != old]
