@@ -144,6 +144,20 @@ class TestLossByLayer(MemoryLimitTestCase):
         (result,) = counter.graphs[-1].graph.output_node().all_input_nodes
         self.assertEqual(result.meta["example_value"].shape, ())
 
+    def test_a_forward_that_is_set_or_removed_meanwhile_stays_so(self):
+        model = Model(depth=2)
+        first, second = model.layers
+        second.forward = second.forward
+
+        def change(loss):
+            first.forward = torch.sin
+            del second.forward
+            return loss
+
+        LossByLayer(model, change, backend="eager")(tokens(8))
+        self.assertIs(first.forward, torch.sin)
+        self.assertNotIn("forward", vars(second))
+
     def test_a_model_without_layers_is_one_graph(self):
         model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Tanh(), Layer(8))
         counter, x = CompileCounterWithBackend("eager"), torch.randn(4, 8)

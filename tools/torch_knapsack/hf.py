@@ -125,9 +125,12 @@ class _Limiter(TrainerCallback):
         ):
             yield
 
-    def _training_step(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _training_step(
+        self, original: Any, model: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        model.train()  # A change of mode gives modules the forwards of other kernels.
         with self._planning():
-            return original(*args, **kwargs)
+            return original(model, *args, **kwargs)
 
     def _compute_loss(
         self, original: Any, model: Any, inputs: Any, /, *args: Any, **kwargs: Any

@@ -24,7 +24,7 @@ from .compiler import Compiler
 from .deferred import Deferral, resolved
 from .hf_outputs import collecting_apart
 from .layers import has_head, is_made_of, kind_of, layers_of, moves_weights, other_parts
-from .shadow import replaced
+from .shadow import replaced, replaced_for_now
 
 
 def _why_not_compiled(error: Exception) -> str:
@@ -86,7 +86,7 @@ class PlannedModel:
                 for module in self._kinds:
                     forward = functools.partial(self._run, module, module.forward)
                     functools.update_wrapper(forward, module.forward)
-                    stack.enter_context(replaced(module, "forward", forward))
+                    stack.enter_context(replaced_for_now(module, "forward", forward))
             if compile_scope.active:
                 stack.callback(setattr, compile_scope.active, "foresight", Foresight())
                 # It would recompute every layer, whatever the limit leaves.

@@ -19,3 +19,18 @@ def replaced(owner: object, name: str, value: object) -> Iterator[None]:
             del vars(owner)[name]
         else:
             vars(owner)[name] = own
+
+
+@contextlib.contextmanager
+def replaced_for_now(owner: object, name: str, value: object) -> Iterator[None]:
+    """As ``replaced``, but what other code does to the attribute meanwhile stands."""
+    with replaced(owner, name, value):
+        try:
+            yield
+        finally:
+            found = vars(owner).get(name, _ABSENT)
+            vars(owner)[name] = value
+    if found is _ABSENT:
+        vars(owner).pop(name, None)
+    elif found is not value:
+        vars(owner)[name] = found
