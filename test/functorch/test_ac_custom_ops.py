@@ -158,8 +158,10 @@ class TestCustomOps(BudgetTestCase):
     @parametrize("use", ["torch", "two_results", "fills_its_argument"])
     def test_inductor_replays_too(self, use):
         model, inputs = Stack(USES[use], depth=2), [torch.randn(64, 16)]
-        step = self.check_against_eager(model, inputs, 0.0, backend="inductor")
-        self.assertGreater(step.count_in_backward("run_with_generators"), 0)
+        replay = mock.Mock(wraps=generator_replay.drawing_from)
+        with mock.patch.object(generator_replay, "drawing_from", replay):
+            self.check_against_eager(model, inputs, 0.0, backend="inductor")
+        replay.assert_called()
 
     def test_op_that_is_recomputed_twice_is_replayed_twice(self):
         model, inputs = Stack(with_two, depth=16), [torch.randn(1024, 16)]

@@ -57,7 +57,8 @@ class TestAllocator(MemoryLimitTestCase):
 
         reserved = []
         with self.assertWarnsRegex(UserWarning, "give back free blocks"):
-            for _ in range(14):
+            # It first tries two leaner plans, each with more room for the allocator.
+            for _ in range(16):
                 torch.cuda.empty_cache()
                 torch.cuda.reset_peak_memory_stats(device)
                 self.step(model, limit, 2**17, use_three_pools)
