@@ -37,6 +37,9 @@ setup(
         "activation_benchmark",
         "torch_knapsack",
         "torch_knapsack.estimate",
+        "torch_knapsack.estimate.dry",
+        "torch_knapsack.install",
+        "torch_knapsack.sweep",
         "torch_knapsack.trainers",
     ],
     package_dir={

@@ -22,9 +22,9 @@ from pathlib import Path
 from typing import Any
 
 from torch_knapsack.errors import ToolError
-from torch_knapsack.overlay import apply_patches, overlay
-from torch_knapsack.patchset import bundled_directory, PatchSet
-from torch_knapsack.wheel import find_site
+from torch_knapsack.install.overlay import apply_patches, overlay
+from torch_knapsack.install.patchset import bundled_directory, PatchSet
+from torch_knapsack.install.wheel import find_site
 
 
 STAGES = "gradients", "times", "others"

@@ -135,7 +135,7 @@ class TestChangingInputs(MemoryLimitTestCase):
 
         limit = MemoryLimit("9MiB", strict=False)
         actual = gradients(model, "aot_eager", limit=limit)
-        self.assertGreater(len(limit._controller.graphs[0].stages), 1)
+        self.assertGreater(len(limit._controller.trained_graphs[0].stages), 1)
         self.assertEqual(actual, gradients(model))
 
     @parametrize("rows, saved_bytes", [(32, 32 * 16 * 4), (2**14, 1024 * 16 * 4)])

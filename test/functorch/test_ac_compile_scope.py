@@ -18,14 +18,7 @@ class Scaling:
 
     def compile(self, compiler, gm, inputs):
         run, factor = compiler(gm, inputs), self.factor
-
-        def is_current():
-            return compile_scope.active is self and self.factor == factor
-
-        def scaled(*args):
-            return [factor * result for result in run(*args)]
-
-        return compile_scope.ScopedCode(scaled, is_current, (), is_current)
+        return compile_scope.ScopedCode(lambda *args: [factor * x for x in run(*args)])
 
 
 class TestCompileScope(TestCase):
@@ -45,10 +38,9 @@ class TestCompileScope(TestCase):
         self.assertEqual(self.counter.frame_count, 3)
 
     @torch._dynamo.config.patch(recompile_limit=1, fail_on_recompile_limit_hit=True)
-    def test_a_change_of_mind_recompiles_whatever_the_limit(self):
-        scope = Scaling(1)
-        for scope.factor in range(1, 4):
-            self.assertEqual(self.call(scope), 2 * scope.factor)
+    def test_a_scope_takes_none_of_anothers_recompiles(self):
+        for factor in range(1, 4):
+            self.assertEqual(self.call(Scaling(factor)), 2 * factor)
         self.assertEqual(self.call(None), 2)
 
     def test_a_graph_that_does_not_train_is_shared(self):

@@ -52,6 +52,20 @@ class TestGeneratedMemory(MemoryLimitTestCase):
         with budget_config(0.3, "peak_aware", donated_buffer=False):
             self.assertCounted(LanguageModel().to(device), inputs)
 
+    @onlyCUDA
+    def test_an_embeddings_gradient_is_not_made_in_float32(self, device):
+        table = nn.Embedding(2**18, 512, device=device, dtype=torch.bfloat16)
+        ids = torch.arange(64, device=device)
+        loss = torch.compile(lambda: table(ids).float().square().sum())
+        observer = generated_memory.Observer(
+            ids.device, (), lambda _: 0, lambda *_: None
+        )
+        with generated_memory.observed_by(observer):
+            loss().backward()
+        table.zero_grad()
+        nbytes = peak_bytes(lambda: loss().backward(), device)
+        self.assertLess(nbytes, 1.2 * table.weight.nbytes)
+
 
 instantiate_device_type_tests(TestGeneratedMemory, globals(), only_for=("cpu", "cuda"))
 

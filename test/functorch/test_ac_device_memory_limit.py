@@ -13,7 +13,7 @@ from ac_common_limit import (
 from activation_benchmark.total import total_peak
 
 import torch
-from torch._dynamo.memory_limit import allocator
+from torch._dynamo.memory_limit import controller
 from torch.testing._internal.common_device_type import (
     instantiate_device_type_tests,
     onlyCPU,
@@ -186,7 +186,7 @@ class TestMemoryLimit(MemoryLimitTestCase):
         with self.assertRaisesRegex(NotImplementedError, "does not support MPS"):
             MemoryLimit("90%", "mps")
         mps = torch.device("mps", 0)
-        with mock.patch.object(allocator, "fullest_device", return_value=mps):
+        with mock.patch.object(controller, "fullest_device", return_value=mps):
             with self.assertRaisesRegex(NotImplementedError, "does not support MPS"):
                 with MemoryLimit("90%"):
                     pass

@@ -9,7 +9,8 @@ from ac_common import needs_values
 from ac_common_limit import MemoryLimitTestCase, Model, train
 
 import torch
-from torch._dynamo.memory_limit.link import Link, Slot
+from torch._dynamo.memory_limit.host.link import Link, Slot
+from torch._dynamo.memory_limit.host.pool import HostPool
 from torch._functorch import config
 from torch._functorch._activation_checkpointing import cards
 from torch._functorch._activation_checkpointing.device import describe_device
@@ -191,7 +192,7 @@ class TestOffload(MemoryLimitTestCase):
 
     @parametrize("is_read", [False, True])
     def test_copies_are_ordered_whichever_streams_use_a_tensor(self, device, is_read):
-        link, streams = Link(torch.device(device), GiB), new_streams(2)
+        link, streams = Link(torch.device(device), HostPool(GiB, True)), new_streams(2)
 
         def reuse_free_blocks():
             for stream in streams:

@@ -19,6 +19,7 @@ from torch.testing._internal.common_utils import (
     slowTest,
     subtest,
 )
+from torch.utils._triton import has_triton_package
 from torch.utils.memory_limit import MemoryLimit
 
 
@@ -58,6 +59,40 @@ class MaskedAttention(nn.Module):
         return x
 
 
+if has_triton_package():
+    import triton
+    import triton.language as tl
+
+    @triton.jit
+    def square_kernel(source, target, BLOCK: tl.constexpr):
+        offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+        x = tl.load(source + offsets)
+        tl.store(target + offsets, x * x)
+
+
+class Square(torch.autograd.Function):
+    """As a library's kernel does, it fills a tensor that it has just made."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        square_kernel[(x.numel() // 1024,)](x, result := torch.empty_like(x), 1024)
+        return result
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 2 * gradient * ctx.saved_tensors[0]
+
+
+class WithKernel(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(256, 4096), nn.Linear(4096, 256)
+
+    def forward(self, x):
+        return x + self.down(Square.apply(self.up(x)))
+
+
 class TestTriton(MemoryLimitTestCase):
     def predicted(self, model, inputs, budget, backend="inductor", **options):
         model = model.to(inputs[0].device, torch.bfloat16)
@@ -86,6 +121,13 @@ class TestTriton(MemoryLimitTestCase):
             self.predicted(
                 MaskedAttention(), [x, is_real], 0.0, activation_memory_tiling=False
             )
+
+    def test_a_kernel_that_fills_a_fresh_tensor_is_recomputed(self, device):
+        x = torch.ones(8192, 256, device=device, dtype=torch.bfloat16)
+        model = nn.Sequential(*(WithKernel() for _ in range(8))).to(x)
+        plan, _ = plan_and_measure(model, [x], 0.0, "peak_aware", "inductor")
+        # The kernel has eight results, each 16 times as large as an input.
+        self.assertLess(plan.saved_bytes, 4 * 16 * x.nbytes)
 
     def test_cublas_workspace_is_predicted(self, device):
         x = torch.ones(4096, 512, device=device, dtype=torch.bfloat16)

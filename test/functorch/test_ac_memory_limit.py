@@ -12,7 +12,7 @@ from ac_common_limit import (
 )
 
 import torch
-from torch._dynamo.memory_limit import allocator
+from torch._dynamo.memory_limit.host import machine
 from torch._functorch._activation_checkpointing.search import frontier
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
@@ -185,7 +185,7 @@ Model.forward [0/0]      1       1         1.9 MiB          0%              0"""
             (" 70 gib ", "70.0 GiB"),
             ("25 %", "2.0 GiB"),
         ]:
-            with mock.patch.object(allocator, "total_bytes", return_value=2**33):
+            with mock.patch.object(machine, "total_bytes", return_value=2**33):
                 with MemoryLimit(given) as limit:
                     pass
             self.assertRegex(str(limit), rf"\nlimit +{expected}")

@@ -3,8 +3,10 @@ import itertools
 import pickle
 import random
 
-from torch._dynamo.memory_limit.allocate import Allocation, Demand, Padding
-from torch._dynamo.memory_limit.trace import BaseBytes, Point, StageId, Trace
+from torch._dynamo.memory_limit.plan.allocate import Allocation, Demand
+from torch._dynamo.memory_limit.plan.graphs import Padding
+from torch._dynamo.memory_limit.plan.limits import Limits
+from torch._dynamo.memory_limit.trace.points import BaseBytes, Point, StageId, Trace
 from torch._functorch._activation_checkpointing.device import DeviceSpec
 from torch._functorch._activation_checkpointing.plan import PhaseBytes, PlanSpec
 from torch.testing._internal.common_utils import run_tests, TestCase
@@ -35,7 +37,7 @@ DEMANDS = demands(
 
 def solve(trace, wanted, device, limit_bytes):
     lean = {stage: demand.frontier[0] for stage, demand in wanted.items()}
-    return Allocation(trace, wanted, device, limit_bytes).solve(lean)
+    return Allocation(trace, wanted, Limits(device, limit_bytes)).solve(lean)
 
 
 class TestAllocate(TestCase):
@@ -69,7 +71,7 @@ class TestAllocate(TestCase):
         for _ in range(50):
             wanted = demands(frontier(), frontier())
             allocation = Allocation(
-                TRACE, wanted, CPU, limit := rng.randint(1200, 2500)
+                TRACE, wanted, Limits(CPU, limit := rng.randint(1200, 2500))
             )
             pairs = itertools.product(*(demand.frontier for demand in wanted.values()))
             best = min(

@@ -8,8 +8,8 @@ from unittest import mock
 from ac_common_limit import MemoryLimitTestCase, Model, train
 
 import torch
-from torch._dynamo.memory_limit import machine
-from torch._dynamo.memory_limit.host_pool import HostPool
+from torch._dynamo.memory_limit.host import machine
+from torch._dynamo.memory_limit.host.pool import HostPool
 from torch._functorch import config
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,

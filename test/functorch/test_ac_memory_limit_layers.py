@@ -11,8 +11,8 @@ from ac_common_limit import Layer, MemoryLimitTestCase, Model, OpLog, tokens, tr
 import torch
 from torch import nn
 from torch._dynamo import compile_scope
-from torch._dynamo.memory_limit.eager import EagerLayer
-from torch._dynamo.memory_limit.foresight import Foresight
+from torch._dynamo.memory_limit.compile.eager import EagerLayer
+from torch._dynamo.memory_limit.plan.foresight import Foresight
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,

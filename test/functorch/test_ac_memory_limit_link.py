@@ -2,8 +2,8 @@
 import random
 
 import torch
-from torch._dynamo.memory_limit.host_pool import host_bytes_for, HostPool
-from torch._dynamo.memory_limit.link import Link
+from torch._dynamo.memory_limit.host.link import Link
+from torch._dynamo.memory_limit.host.pool import host_bytes_for, HostPool
 from torch.testing._internal.common_utils import run_tests, TestCase
 
 
@@ -56,7 +56,7 @@ class TestLink(TestCase):
         return held
 
     def test_views_come_back_as_they_were_and_share_one_copy(self):
-        link, base = Link(CPU, MiB), torch.randn(64, 64)
+        link, base = Link(CPU, HostPool(MiB, False)), torch.randn(64, 64)
         views = [base.t(), base[3:, ::2], base[1].expand(4, 64), base.view(torch.int32)]
         expected = [(x.clone(), x.stride(), x.storage_offset()) for x in views]
         freed = torch.multiprocessing.reductions.StorageWeakRef(base.untyped_storage())
@@ -70,15 +70,15 @@ class TestLink(TestCase):
 
     def test_a_storage_that_something_else_kept_is_not_copied_back(self):
         tensor = torch.randn(64)
-        (held,) = self.sent(Link(CPU, MiB), tensor)
+        (held,) = self.sent(Link(CPU, HostPool(MiB, False)), tensor)
         self.assertEqual(held().data_ptr(), tensor.data_ptr())
 
     def test_what_the_host_has_no_room_for_stays(self):
-        (held,) = self.sent(link := Link(CPU, MiB), torch.ones(MiB))
+        (held,) = self.sent(link := Link(CPU, HostPool(MiB, False)), torch.ones(MiB))
         self.assertEqual((held().sum(), link.pool.held_bytes), (MiB, 0))
 
     def test_a_write_raises_as_autograd_does_and_a_later_call_gets_the_new_values(self):
-        link, tensor = Link(CPU, MiB), torch.zeros(64)
+        link, tensor = Link(CPU, HostPool(MiB, False)), torch.zeros(64)
         (old,) = self.sent(link, tensor)
         (new,) = self.sent(link, tensor.add_(1))
         del tensor

@@ -6,7 +6,7 @@ from unittest import mock
 from ac_common_limit import Layer, MemoryLimitTestCase, Model, tokens, train
 
 import torch
-from torch._dynamo.memory_limit.layers import layer_cuts
+from torch._dynamo.memory_limit.compile.layers import layer_cuts
 from torch._functorch import config
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
@@ -108,14 +108,14 @@ class TestOffload(MemoryLimitTestCase):
                 second = torch.autograd.grad(loss, leaves)
             self.assertEqual(first, second, atol=0, rtol=0)
 
-    def test_a_model_is_cut_before_its_layers_and_a_layer_is_not_cut(self):
+    def test_a_model_is_cut_around_its_layers_and_a_layer_is_not_cut(self):
         def cuts(module, x):
             found = []
             backend = lambda gm, _: found.append(layer_cuts(gm)) or gm  # noqa: E731
             torch.compile(module, backend=backend)(x)
             return list(found[0].values())
 
-        self.assertEqual(cuts(Model(depth=3), tokens(8)), [8 * 32 * 4] * 3)
+        self.assertEqual(cuts(Model(depth=3), tokens(8)), [8 * 32 * 4] * 4)
         self.assertEqual(cuts(Layer(32), torch.randn(8, 32)), [])
 
     def test_more_than_the_machine_has_is_refused_at_once(self):

@@ -1,14 +1,17 @@
 # Owner(s): ["module: functorch"]
+from dataclasses import replace
 from unittest import mock
 
 from ac_common import BudgetTestCase
 from ac_common_peak import trace_problem, WORKLOADS
 
-from torch._dynamo.memory_limit.allocate import Padding
-from torch._dynamo.memory_limit.frontiers import Frontiers, Key, NeedsCompile
-from torch._dynamo.memory_limit.graphs import Graph, Stage, Version
-from torch._dynamo.memory_limit.planner import Planner
-from torch._dynamo.memory_limit.trace import BaseBytes, Point, StageId, Trace
+from torch._dynamo.memory_limit.plan.frontiers import Frontiers, Key, NeedsCompile
+from torch._dynamo.memory_limit.plan.graphs import Graph, Stage
+from torch._dynamo.memory_limit.plan.limits import Limits
+from torch._dynamo.memory_limit.plan.planner import Planner
+from torch._dynamo.memory_limit.plan.predict import Work
+from torch._dynamo.memory_limit.plan.step_plan import GraphPlan, StepPlan
+from torch._dynamo.memory_limit.trace.points import BaseBytes, Point, StageId, Trace
 from torch._functorch._activation_checkpointing.analysis.flops import forward_flops
 from torch._functorch._activation_checkpointing.device import DeviceSpec
 from torch._functorch._activation_checkpointing.plan import PhaseBytes, PlanSpec
@@ -27,38 +30,40 @@ TRACE = Trace({point: {1: BaseBytes(0, 0, 0)} for point in POINTS})
 class TestPlanner(BudgetTestCase):
     def setUp(self):
         super().setUp()
-        self.graph = graph = Graph("graph", "", (), (), (), 1, 0, False, most_calls=1)
-        self.frontiers = Frontiers()
+        graph = Graph("graph", "", (), (), GraphPlan((), {}), most_calls=1)
+        self.frontiers, self.last = Frontiers(), StepPlan({})
         problem = self.frontiers.add(
             trace_problem(*WORKLOADS["residual"]()), graph, (), 2**23
         )
         flops = forward_flops(problem.node_info)
-        graph.stages[0] = Stage(
-            STAGE, problem.graph_key, flops, problem.phase_seconds(), 0, None, Padding()
+        stage = Stage(STAGE, problem.graph_key, flops, problem.phase_seconds())
+        default = self.frontiers.get(Key.of(graph, stage, ())).default
+        self.graph = replace(
+            graph.with_stage(stage), first=GraphPlan.of((), {0: default})
         )
-        default = self.frontiers.get(Key.of(graph, graph.stages[0], ())).default
-        graph.versions.append(Version("first", (), {0: default}))
+
+    def outcome(self, limits):
+        return Planner([self.graph], self.last, self.frontiers, TRACE, limits).plan(
+            True
+        )
 
     def plan(self, limit_bytes):
-        device = DeviceSpec("cpu")
-        outcome = Planner(
-            [self.graph], self.frontiers, TRACE, device, limit_bytes
-        ).plan(True)
-        self.graph.adopt(outcome.versions["graph"])
-        self.assertLessEqual(outcome.peak_bytes, limit_bytes)
-        return self.graph.planned.token
+        self.last, _, peak_bytes = self.outcome(Limits(DeviceSpec("cpu"), limit_bytes))
+        self.assertLessEqual(peak_bytes, limit_bytes)
+        return self.last.graphs["graph"].content
 
     def test_code_is_kept_unless_it_must_go_or_other_code_is_clearly_faster(self):
-        self.assertEqual(self.plan(2**30), "first")
+        first = self.graph.first.content
+        self.assertEqual(self.plan(2**30), first)
         tight = self.plan(3 * 2**20)
-        self.assertNotEqual(tight, "first")
+        self.assertNotEqual(tight, first)
         self.assertEqual(self.plan(3 * 2**20 + 2**14), tight)
-        self.assertEqual(self.plan(2**30), "first")
+        self.assertEqual(self.plan(2**30), first)
 
     def test_stored_frontiers_answer_what_was_asked_before(self):
         tight = self.plan(3 * 2**20)
         known, self.frontiers = self.frontiers.known, Frontiers()
-        self.frontiers.known, self.graph.planned = known, None
+        self.frontiers.known, self.last = known, StepPlan({})
         self.assertEqual(self.plan(3 * 2**20), tight)
         self.assertRaises(NeedsCompile, self.plan, 2 * 2**20)
 
@@ -68,7 +73,7 @@ class TestPlanner(BudgetTestCase):
             PlanSpec(
                 saved=(mib,),
                 phase_bytes=PhaseBytes(mib * 2**20, 0, mib * 2**20),
-                cost=share * self.graph.seconds,
+                cost=share * Work.of([self.graph], self.last).seconds,
             )
             for mib, share in costs.items()
         ]
@@ -77,8 +82,8 @@ class TestPlanner(BudgetTestCase):
             return next((p for p in plans if p.phase_bytes.within(limits)), None)
 
         def chosen(device):
-            planner = Planner([self.graph], self.frontiers, TRACE, device, 7 * 2**20)
-            return planner.plan(True).versions["graph"].plans[0]
+            plan = self.outcome(Limits(device, 7 * 2**20)).plan
+            return plan.graphs["graph"].stages[0].plan
 
         self.frontiers.within = within
         self.frontiers.lean = mock.Mock(return_value=plans[-1])

@@ -16,7 +16,7 @@ from activation_benchmark.measure import peak_bytes
 
 import torch
 import torch.distributed as dist
-from torch._dynamo.memory_limit import machine
+from torch._dynamo.memory_limit.host import machine
 from torch._functorch import config
 from torch._functorch._activation_checkpointing.summary import format_bytes
 from torch.distributed._functional_collectives import all_reduce

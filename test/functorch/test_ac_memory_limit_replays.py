@@ -11,7 +11,7 @@ from activation_benchmark.total import total_peak
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch._dynamo.memory_limit.writes import checksum
+from torch._dynamo.memory_limit.compile.writes import checksum
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,

@@ -1,12 +1,16 @@
 # Owner(s): ["module: functorch"]
 from ac_common import BudgetTestCase, Stack
+from ac_common_limit import Layer, Model, tokens
 from ac_common_peak import trace_problem
 from activation_benchmark.measure import peak_bytes
 
 import torch
 import torch.nn.functional as F
-from torch._dynamo.memory_limit.rerun import Rerun, rerun_inputs, RerunInputs
-from torch._dynamo.memory_limit.split import choose_cuts, compile_in_stages
+from torch._dynamo.memory_limit.compile.cuts import gradient_cuts
+from torch._dynamo.memory_limit.compile.layers import layer_cuts
+from torch._dynamo.memory_limit.compile.rerun import Rerun, rerun_inputs
+from torch._dynamo.memory_limit.compile.stages import copy_of, kinds_of, split
+from torch._dynamo.memory_limit.plan.graphs import RerunInputs
 from torch._functorch._aot_autograd.node_hooks import collecting_nodes
 from torch.testing._internal.common_utils import run_tests
 from torch.utils.checkpoint import checkpoint
@@ -14,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 def dropping(function, args, inputs):
     run = torch.compile(function, backend="aot_eager")
-    rerun = Rerun(lambda _: run, args, inputs, "ab", {})
+    rerun = Rerun(lambda: run, args, inputs, "ab", {})
     with collecting_nodes() as nodes:
         output = run(*args)
     rerun.attach(nodes[0])
@@ -55,23 +59,48 @@ class TestRerun(BudgetTestCase):
         self.assertIsNone(rerun_inputs(trace_problem(model, [torch.ones(8, 16)])))
 
 
+def kinds(model, x, cuts_of):
+    """Those of the model's stages. Each call runs the first stage of its kind."""
+    found = []
+
+    def backend(gm, inputs):
+        def run_stage(position, args):
+            return parts[found[position]].module(*args)
+
+        run, parts = split(copy_of(gm), inputs, cuts_of(gm), run_stage)
+        found.extend(kinds_of(parts))
+        return run
+
+    torch._dynamo.reset()
+    torch.testing.assert_close(torch.compile(model, backend=backend)(x), model(x))
+    return found
+
+
+class Scaled(Layer):
+    def __init__(self, factor=1.0):
+        super().__init__(32)
+        self.factor = factor
+
+    def forward(self, x):
+        return super().forward(x) * self.factor
+
+
 class TestSplit(BudgetTestCase):
     def test_a_graph_is_cut_only_if_its_gradients_are_large_beside_the_limit(self):
-        def stages(limit_bytes):
-            compiled = []
-
-            def backend(gm, inputs):
-                cuts = choose_cuts(gm, limit_bytes)
-                return compile_in_stages(
-                    gm, cuts, lambda g, _: compiled.append(g) or g, inputs
-                )
-
-            torch._dynamo.reset()
-            self.assertEqual(torch.compile(model, backend=backend)(x), model(x))
-            return len(compiled)
-
         model, x = Stack(depth=4, width=64), torch.randn(2, 64)
-        self.assertEqual([stages(2**30), stages(2**18)], [1, 4])
+        counts = [
+            len(kinds(model, x, lambda gm: gradient_cuts(gm, limit_bytes)))
+            for limit_bytes in (2**30, 2**18)
+        ]
+        self.assertEqual(counts, [1, 4])
+
+    def test_layers_are_of_one_kind_only_if_one_can_run_for_the_other(self):
+        model = Model(depth=0)
+        model.layers.extend(Scaled(x) for x in (1.0, 1.0, 2.0, 1.0, 1.0, 1.0, 2.0))
+        model.layers[3].up.requires_grad_(False)
+        model.layers[4].norm.eps = 1.0
+        found = kinds(model, tokens(8), lambda gm: tuple(layer_cuts(gm)))
+        self.assertEqual(found, [0, 1, 1, 3, 4, 5, 1, 3, 8])
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from ac_common_limit import MemoryLimitTestCase, Model, train
 import torch
 from torch import nn
 from torch._dynamo.utils import counters
+from torch._functorch._activation_checkpointing import problem
 from torch._functorch._activation_checkpointing.search.frontier import FrontierSearch
 from torch.compiler._cache import CacheArtifactManager
 from torch.testing._internal.common_utils import (
@@ -37,7 +38,7 @@ def counting_searches():
 
         return mock.patch.object(FrontierSearch, name, search)
 
-    with counted("within"), counted("leanest"):
+    with counted("within"), counted("leanest"), counted("sweep"):
         yield searched
 
 
@@ -103,6 +104,60 @@ class TestStart(MemoryLimitTestCase):
         run = train(outer, [1024] * 4, MemoryLimit(4 * MiB))
         self.assertLessEqual(max(run.peaks), 4 * MiB)
 
+    def test_a_whole_graph_compiles_one_of_each_kind_of_layer(self):
+        def run(depth, limit=None):
+            torch._dynamo.reset()
+            model = torch.compile(Model(depth=depth), backend="aot_eager")
+            return train(model, [1024] * 5, limit)
+
+        found = run(16, limit := MemoryLimit(10 * MiB))
+        # The embedding, the layer and the head, and then two more plans at most.
+        self.assertEqual(found.compiles[0], 3)
+        self.assertLessEqual(sum(found.compiles), 5)
+        self.assertRegex(str(limit), r"\[0/0\] +1 +18 ")
+        self.assertLessEqual(max(found.peaks), 10 * MiB)
+        self.assertGreater(found.peaks[-1], 9 * MiB)
+        self.assertEqual(found.losses, train(Model(depth=16), [1024] * 5).losses)
+
+    def test_a_graph_stays_whole_if_its_layers_inputs_would_fill_the_limit(self):
+        model = torch.compile(Model(depth=8), backend="aot_eager")
+        run = train(model, [1024] * 3, limit := MemoryLimit(4 * MiB))
+        self.assertRegex(str(limit), r"\[0/0\] +1 +1 ")
+        self.assertLessEqual(max(run.peaks), 4 * MiB)
+
+    @torch._dynamo.config.patch(recompile_limit=1, fail_on_recompile_limit_hit=True)
+    def test_dynamo_traces_once_for_all_plans(self):
+        model = Model(depth=8)
+        for layer in model.layers:
+            layer.compile(backend="aot_eager")
+        counters.clear()
+        run = train(model, [1024] * 4, MemoryLimit(6 * MiB))
+        self.assertGreater(sum(run.compiles[2:]), 0)
+        self.assertEqual(counters["stats"]["unique_graphs"], 1)
+
+    def test_code_for_a_later_plan_serves_only_the_sizes_that_it_assumed(self):
+        short, compiled = [], []
+
+        def backend(gm, inputs):
+            run = torch._dynamo.lookup_backend("aot_eager")(gm, inputs)
+            length = next(x for x in inputs if isinstance(x, torch.SymInt))
+            assumes = bool(compiled) and bool(length < 1000)
+            compiled.append(assumes)
+
+            def noting(*args):
+                short.extend(x for x in args if assumes and isinstance(x, int))
+                return run(*args)
+
+            return noting
+
+        model = Model(depth=8)
+        for layer in model.layers:
+            layer.compile(backend=backend, dynamic=True)
+        lengths = [900] * 4 + [1024, 1024, 900]
+        run = train(model, lengths, MemoryLimit(6 * MiB))
+        self.assertEqual(set(short) - {32}, {900})
+        self.assertEqual(run.losses, train(Model(depth=8), lengths).losses)
+
     def test_running_forward_again_leaves_no_trace(self):
         def results(limit):
             model, x = Stateful(), torch.randn(64, 8)
@@ -118,7 +173,7 @@ class TestStart(MemoryLimitTestCase):
 
         actual = results(limit := MemoryLimit("1GiB"))
         self.assertEqual(actual, results(contextlib.nullcontext()), atol=0, rtol=0)
-        self.assertIsNone(limit._controller.graphs[0].lean)
+        self.assertIsNone(limit._controller.trained_graphs[0].lean)
 
     def test_identical_layers_are_searched_once(self):
         model = Model(depth=3)
@@ -131,12 +186,22 @@ class TestStart(MemoryLimitTestCase):
             layer.forward = torch.compile(scope["run"], backend="aot_eager")
         with counting_searches() as searched:
             train(model, [1024] * 3, limit := MemoryLimit(4 * MiB))
-        self.assertEqual(len(limit._controller.graphs), 3)
+        self.assertEqual(len(limit._controller.trained_graphs), 3)
         self.assertEqual(len(set(searched)), 1)
-        frontiers = limit._controller.dispatcher.frontiers.known.values()
+        frontiers = limit._controller.frontiers.known.values()
         leans = sum(frontier.lean is not None for frontier in frontiers)
         self.assertEqual(len(searched), leans + sum(len(f.answers) for f in frontiers))
         self.assertLessEqual(leans, 2)  # The last one's output goes to eager code.
+
+    def test_a_layers_frontier_comes_from_one_sweep(self):
+        model = torch.compile(Model(depth=12), backend="aot_eager")
+        train(model, [1024] * 3, limit := MemoryLimit(8 * MiB))
+        frontiers = limit._controller.frontiers.known.values()
+        (layers,) = (frontier for frontier in frontiers if frontier.samples)
+        samples = sorted((x.phase_bytes.saved_bytes, -x.cost) for x in layers.samples)
+        self.assertGreater(len(samples), 1)
+        self.assertLess(samples[0][1], samples[-1][1])
+        self.assertLessEqual(len(layers.answers), 4)
 
     @parametrize("breaks", [False, True])
     def test_a_restart_searches_nothing(self, breaks):
@@ -163,6 +228,16 @@ class TestStart(MemoryLimitTestCase):
         run = train(torch.compile(Model(depth=3)), [1024] * 7, MemoryLimit(3 * MiB))
         self.assertLessEqual(max(run.peaks), 3 * MiB)
         self.assertGreater(run.peaks[-1], 2.6 * MiB)
+        del ballast
+
+    def test_a_stored_graph_is_traced_again_if_its_joint_graph_is_another(self):
+        start()
+        ballast = torch.empty(MiB, dtype=torch.uint8)
+        described = problem.describe_graph
+        with mock.patch.object(problem, "describe_graph", lambda x: [described(x)]):
+            run, searched = start()
+        self.assertTrue(searched)
+        self.assertLessEqual(max(run.peaks), 4 * MiB)
         del ballast
 
     @slowTest

@@ -2,10 +2,11 @@
 from ac_common_limit import MemoryLimitTestCase
 
 import torch
-from torch._dynamo.memory_limit.allocator import Ceiling
-from torch._dynamo.memory_limit.storages import LiveStorages, Use
-from torch._dynamo.memory_limit.trace import StageId
-from torch._dynamo.memory_limit.tracker import Call, Tracker
+from torch._dynamo.memory_limit.trace.allocator import Allocator
+from torch._dynamo.memory_limit.trace.calls import Call, CallLog
+from torch._dynamo.memory_limit.trace.points import StageId
+from torch._dynamo.memory_limit.trace.storages import LiveStorages, Use
+from torch._dynamo.memory_limit.trace.tracker import Tracker
 from torch._functorch._activation_checkpointing.plan import PhaseBytes
 from torch.testing._internal.common_utils import run_tests
 
@@ -14,7 +15,7 @@ CPU, STAGE = torch.device("cpu"), StageId("graph", 0)
 
 
 def new_tracker():
-    return Tracker(LiveStorages(CPU), Ceiling(CPU, 2**30), set())
+    return Tracker(LiveStorages(CPU, Allocator(CPU)), CallLog())
 
 
 def nbytes(count):

@@ -10,7 +10,7 @@ from activation_benchmark.total import total_peak
 
 import torch
 import torch.nn.functional as F
-from torch._dynamo.memory_limit import controller
+from torch._dynamo.memory_limit import schedule
 from torch.testing._internal.common_utils import run_tests, slowTest
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 from torch.utils.memory_limit import MemoryLimit
@@ -52,7 +52,7 @@ class TestWatching(MemoryLimitTestCase):
         self.assertEqual(tracked, [1, 2, 3, 103, 203])
         self.assertIn("settled after step 3\n", str(limit))
 
-    @mock.patch.dict(controller._CHECK_EVERY, {False: 3})
+    @mock.patch.dict(schedule.CHECK_EVERY, {False: 3})
     def test_plans_follow_a_tensor_that_comes_and_goes(self):
         _, limit, step = self.settled()
         ballast = torch.empty(MiB, dtype=torch.uint8)
@@ -67,7 +67,7 @@ class TestWatching(MemoryLimitTestCase):
         self.assertGreater(found[-1], 3.6 * MiB)
         self.assertEqual(limit.peak_bytes, found[-1], atol=0, rtol=0.02)
 
-    @mock.patch.dict(controller._CHECK_EVERY, {False: 3})
+    @mock.patch.dict(schedule.CHECK_EVERY, {False: 3})
     def test_a_tensor_that_leaves_too_little_is_refused(self):
         _, limit, step = self.settled()
         ballast = torch.empty(4 * MiB, dtype=torch.uint8)
@@ -219,7 +219,7 @@ class TestWatching(MemoryLimitTestCase):
     def test_a_copy_of_the_weights_is_counted_by_the_next_check(self):
         model, limit, step = self.settled()
         before_bytes, average = limit.peak_bytes, copy.deepcopy(model.head)
-        with mock.patch.dict(controller._CHECK_EVERY, {False: 1}):
+        with mock.patch.dict(schedule.CHECK_EVERY, {False: 1}):
             peaks(limit, step, 1)
         added_bytes = sum(x.nbytes for x in average.parameters())
         self.assertEqual(limit.peak_bytes, before_bytes + added_bytes)

@@ -1,5 +1,8 @@
 # Owner(s): ["module: functorch"]
 
+import types
+from unittest import mock
+
 import accelerate
 import peft
 import transformers
@@ -41,6 +44,34 @@ def gradients(model, loss):
 
 @instantiate_parametrized_tests
 class TestLossByLayer(MemoryLimitTestCase):
+    def test_the_hubs_elementwise_kernels_are_set_aside_and_others_stay(self):
+        model, calls = llama(), []
+
+        def kernel(module, *args):
+            calls.append(type(module).kernel_layer_name)
+            return type(module).forward(module, *args)
+
+        layer = model.model.layers[0]
+        scan = type(
+            "Scan", (torch.nn.Identity,), {"kernel_layer_name": "mamba_scan_forward"}
+        )
+        layer.post_attention_layernorm = scan()
+        norm = type(layer.input_layernorm)
+        modules = (
+            model.model.norm,
+            layer.input_layernorm,
+            layer.post_attention_layernorm,
+        )
+        for module in modules:  # As kernelize() does.
+            module.forward = types.MethodType(kernel, module)
+        ids = torch.randint(1, 60, (2, 7))
+        # The classes have it only if the kernels package is installed.
+        with mock.patch.object(norm, "kernel_layer_name", "RMSNorm", create=True):
+            loss = LossByLayer(model, backend="eager")(input_ids=ids, labels=ids)
+            self.assertEqual(calls, ["mamba_scan_forward"])
+            self.assertEqual(loss, model(input_ids=ids, labels=ids).loss)
+        self.assertEqual(calls.count("RMSNorm"), 2)
+
     @parametrize("make", [subtest(f, name=f.__name__) for f in (llama, lora, t5)])
     def test_gradients_are_the_models_and_no_graph_returns_logits(self, make):
         model, counter = make(), CompileCounterWithBackend("eager")

@@ -19,9 +19,9 @@ from tool_fixtures import (
 )
 
 from torch.testing._internal.common_utils import slowTest
-from torch_knapsack.checkout import Checkout
 from torch_knapsack.errors import ToolError
-from torch_knapsack.git import Git
+from torch_knapsack.install.checkout import Checkout
+from torch_knapsack.install.git import Git
 
 
 def state(root):

@@ -13,12 +13,12 @@ from test_estimate import save_llama
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch._dynamo.memory_limit.dry.blocks import Blocks
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
 from torch.testing._internal.common_utils import run_tests, slowTest
 from torch.utils.memory_limit import MemoryLimit
 from torch_knapsack.by_layer import LossByLayer
 from torch_knapsack.estimate import estimate
+from torch_knapsack.estimate.dry.blocks import Blocks
 
 
 def training(config, rows, device):

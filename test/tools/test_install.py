@@ -23,9 +23,9 @@ from tool_fixtures import (
 )
 
 from torch_knapsack.errors import ToolError
-from torch_knapsack.files import locked
-from torch_knapsack.git import Git
-from torch_knapsack.install import Install
+from torch_knapsack.install.files import locked
+from torch_knapsack.install.git import Git
+from torch_knapsack.install.installed import Install
 
 
 class TestInstall(ToolTestCase):

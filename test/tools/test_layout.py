@@ -7,10 +7,11 @@ import unittest
 
 from tool_fixtures import ROOT
 
-from torch_knapsack.wheel import find_site
+from torch_knapsack.install.wheel import find_site
 
 
 AC = "torch._functorch._activation_checkpointing"
+ML = "torch._dynamo.memory_limit"
 # A layer may import itself and those before it. Every module under torch/ is in one.
 LAYERS = [
     [f"{AC}._knapsack"],
@@ -30,7 +31,11 @@ LAYERS = [
     ["torch._functorch._aot_autograd"],
     ["torch._inductor"],
     ["torch._dynamo.activation_budget", "torch._dynamo.compile_scope"],
-    ["torch._dynamo.memory_limit", "torch._dynamo.whole_graphs"],
+    ["torch._dynamo.whole_graphs", f"{ML}.__init__"],
+    *([f"{ML}.{x}"] for x in ["trace", "plan", "compile", "host"]),
+    [f"{ML}.{x}" for x in ["misuse", "report", "schedule", "step"]],
+    [f"{ML}.dispatch"],
+    [f"{ML}.controller"],
     ["torch.utils.memory_limit"],
 ]
 

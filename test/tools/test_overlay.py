@@ -17,8 +17,8 @@ from tool_fixtures import (
 )
 
 from torch_knapsack.errors import ToolError
-from torch_knapsack.install import Install
-from torch_knapsack.overlay import apply_patches, overlay
+from torch_knapsack.install.installed import Install
+from torch_knapsack.install.overlay import apply_patches, overlay
 
 
 class TestOverlay(ToolTestCase):

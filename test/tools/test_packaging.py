@@ -10,8 +10,8 @@ import zipfile
 from tool_fixtures import commit, copy_real_torch, ROOT, snapshot, ToolTestCase, write
 
 from torch.testing._internal.common_utils import slowTest
-from torch_knapsack.git import Git
-from torch_knapsack.patchset import PatchSet
+from torch_knapsack.install.git import Git
+from torch_knapsack.install.patchset import PatchSet
 
 
 class TestPackaging(ToolTestCase):

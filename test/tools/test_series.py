@@ -15,8 +15,8 @@ from series.mbox import parse
 from series.project import Project
 from series.splice import splice
 from torch_knapsack.errors import ToolError
-from torch_knapsack.git import Git
-from torch_knapsack.install import Install
+from torch_knapsack.install.git import Git
+from torch_knapsack.install.installed import Install
 
 
 SOLVERS = """\

@@ -12,8 +12,8 @@ from tool_fixtures import ToolTestCase
 
 from torch._functorch import config
 from torch.testing._internal.common_utils import slowTest
-from torch_knapsack.install import Install
-from torch_knapsack.wheel import find_site
+from torch_knapsack.install.installed import Install
+from torch_knapsack.install.wheel import find_site
 
 
 # Stock lacks the limit, so these fail unless the series is applied.

@@ -22,8 +22,9 @@ from torch.testing._internal.common_utils import (
     subtest,
     TestCase,
 )
-from torch_knapsack import cli, sweep_report
+from torch_knapsack import cli
 from torch_knapsack.errors import ToolError
+from torch_knapsack.sweep import report as sweep_report
 
 
 KNAPSACK = "dp_knapsack_sliding_hirschberg"
@@ -114,8 +115,8 @@ class TestCommands(TestCase):
     def test_demo_model_trains_and_has_layers_and_a_head_for_the_expert(self):
         # Only the loop runs in this process, and so has the one layer.
         with (
-            mock.patch("torch_knapsack.sweep._arms") as arms,
-            mock.patch("torch_knapsack.demo_models._LAYERS", 1),
+            mock.patch("torch_knapsack.sweep.run._arms") as arms,
+            mock.patch("torch_knapsack.sweep.demo_models._LAYERS", 1),
         ):
             arms.return_value = [Arm(), Arm(checkpoint=True, sliced_loss=True)]
             code, out, err = self.main("demo --seq-len 64 --output demo.csv")
@@ -164,7 +165,9 @@ class TestCommands(TestCase):
         self.assertFalse(Path("sweep.csv").exists())
 
     def test_unpatched_torch_is_told_to_apply(self):
-        with mock.patch.dict(sys.modules, {"torch._dynamo.memory_limit.dry": None}):
+        with mock.patch.dict(
+            sys.modules, {"torch._dynamo.memory_limit.schedule": None}
+        ):
             code, _, err = self.main("demo")
         self.assertEqual(code, 1)
         self.assertIn("run `torch-knapsack apply`", err)

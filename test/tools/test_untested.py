@@ -20,10 +20,10 @@ from tool_fixtures import (
 )
 
 from torch.testing._internal.common_utils import slowTest
-from torch_knapsack import self_check, wheel
 from torch_knapsack.errors import ToolError
-from torch_knapsack.install import Install
-from torch_knapsack.overlay import overlay
+from torch_knapsack.install import self_check, wheel
+from torch_knapsack.install.installed import Install
+from torch_knapsack.install.overlay import overlay
 
 
 NIGHTLY = "3.0.0.dev20270101+vendor"

@@ -12,11 +12,11 @@ import zipfile
 from tool_fixtures import commit, copy_real_torch, ROOT, snapshot, ToolTestCase
 
 from torch.testing._internal.common_utils import slowTest
-from torch_knapsack import wheel
-from torch_knapsack.checkout import Checkout
-from torch_knapsack.git import Git, GitError
-from torch_knapsack.install import Install
-from torch_knapsack.patchset import PatchSet
+from torch_knapsack.install import wheel
+from torch_knapsack.install.checkout import Checkout
+from torch_knapsack.install.git import Git, GitError
+from torch_knapsack.install.installed import Install
+from torch_knapsack.install.patchset import PatchSet
 
 
 RELEASED = "558ea73"

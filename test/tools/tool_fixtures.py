@@ -11,11 +11,11 @@ import tempfile
 import unittest
 from pathlib import Path
 
-from torch_knapsack import wheel
-from torch_knapsack.files import read
-from torch_knapsack.git import Git, scratch_repository
-from torch_knapsack.install import Install
-from torch_knapsack.patchset import PatchSet
+from torch_knapsack.install import wheel
+from torch_knapsack.install.files import read
+from torch_knapsack.install.git import Git, scratch_repository
+from torch_knapsack.install.installed import Install
+from torch_knapsack.install.patchset import PatchSet
 
 
 ROOT = Path(__file__).resolve().parents[2]

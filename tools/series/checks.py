@@ -9,10 +9,10 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from torch_knapsack.errors import ToolError
-from torch_knapsack.files import read
-from torch_knapsack.git import scratch_repository
-from torch_knapsack.overlay import apply_patches, overlay
-from torch_knapsack.patchset import patched_files, touched
+from torch_knapsack.install.files import read
+from torch_knapsack.install.git import scratch_repository
+from torch_knapsack.install.overlay import apply_patches, overlay
+from torch_knapsack.install.patchset import patched_files, touched
 from .project import Project
 from .tree import regenerate
 
@@ -120,7 +120,7 @@ def _alone(project: Project, names: list[str], last: str) -> list[str]:
 
 
 def _site(python: Path) -> Path:
-    code = "from torch_knapsack.wheel import find_site; print(find_site())"
+    code = "from torch_knapsack.install.wheel import find_site; print(find_site())"
     tools = Path(__file__).parents[1]
     result = subprocess.run(
         [python, "-c", code], cwd=tools, capture_output=True, text=True

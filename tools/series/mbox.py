@@ -4,9 +4,9 @@ import itertools
 from dataclasses import dataclass
 
 from torch_knapsack.errors import ToolError
-from torch_knapsack.files import read
-from torch_knapsack.git import Git, scratch_repository
-from torch_knapsack.patchset import read_mail, touched
+from torch_knapsack.install.files import read
+from torch_knapsack.install.git import Git, scratch_repository
+from torch_knapsack.install.patchset import read_mail, touched
 from .project import Project
 
 

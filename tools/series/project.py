@@ -3,8 +3,8 @@
 from functools import cached_property
 from pathlib import Path
 
-from torch_knapsack.git import Git
-from torch_knapsack.patchset import PatchSet
+from torch_knapsack.install.git import Git
+from torch_knapsack.install.patchset import PatchSet
 from . import wheels
 from .manifest import Manifest
 

@@ -4,7 +4,7 @@ import re
 import shutil
 
 from torch_knapsack.errors import ToolError
-from torch_knapsack.git import Git
+from torch_knapsack.install.git import Git
 from .mbox import Change, commit, parse, render
 from .own_files import with_own_files
 from .project import Project

@@ -4,12 +4,13 @@ import argparse
 import sys
 from pathlib import Path
 
-from . import estimate_cli, sweep_cli
-from .checkout import Checkout
+from . import estimate_cli
 from .errors import ToolError
-from .install import Install
-from .patchset import bundled_directory, PatchSet
-from .wheel import find_site
+from .install.checkout import Checkout
+from .install.installed import Install
+from .install.patchset import bundled_directory, PatchSet
+from .install.wheel import find_site
+from .sweep import cli as sweep_cli
 
 
 _SERIES_COMMANDS = {

@@ -36,7 +36,7 @@ def check_plot_path(path: Path, error: type[ToolError] = ToolError) -> None:
 
 def require_patched(error: type[ToolError] = ToolError) -> None:
     try:
-        patched = importlib.util.find_spec("torch._dynamo.memory_limit.dry")
+        patched = importlib.util.find_spec("torch._dynamo.memory_limit.schedule")
     except ModuleNotFoundError as missing:
         if missing.name in ("torch", "torch._dynamo"):
             raise error("PyTorch is not installed in this environment") from missing

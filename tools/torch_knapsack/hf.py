@@ -72,24 +72,24 @@ def limit_memory(
     return memory_limit
 
 
-def _planned_model(trainer: Trainer) -> PlannedModel:
-    models = trainer.model, getattr(trainer, "ref_model", None)
-    return PlannedModel(
-        [model for model in models if model is not None],
-        backend=trainer.args.torch_compile_backend or "inductor",
-        mode=trainer.args.torch_compile_mode,
-    )
-
-
 class _Limiter(TrainerCallback):
     def __init__(self, trainer: Trainer, steps: LimitedSteps) -> None:
         self._trainer, self.steps = trainer, steps
         self._is_installed = False
-        self._model: Any = None
         # From a batch's prediction until the trainer has taken what it keeps of that.
         self._prediction = contextlib.ExitStack()
         for name in ("train", "evaluate"):
             setattr(trainer, name, self._installed()(getattr(trainer, name)))
+
+    @functools.cached_property
+    def _model(self) -> PlannedModel:
+        """It is made late: with model_init or a checkpoint, train() gets a new model."""
+        models = self._trainer.model, getattr(self._trainer, "ref_model", None)
+        return PlannedModel(
+            [model for model in models if model is not None],
+            backend=self._trainer.args.torch_compile_backend or "inductor",
+            mode=self._trainer.args.torch_compile_mode,
+        )
 
     @contextlib.contextmanager
     def _installed(self) -> Iterator[None]:
@@ -97,7 +97,7 @@ class _Limiter(TrainerCallback):
         with contextlib.ExitStack() as stack:
             if not self._is_installed:  # train() evaluates.
                 stack.enter_context(replaced(self, "_is_installed", True))
-                stack.enter_context(replaced(self, "_model", _planned_model(trainer)))
+                stack.callback(vars(self).pop, "_model", None)
                 # Accelerate would compile the whole model, with its logits among the outputs.
                 plugin = trainer.accelerator.state.dynamo_plugin
                 stack.enter_context(replaced(plugin, "backend", DynamoBackend.NO))
@@ -181,8 +181,6 @@ class _Limiter(TrainerCallback):
         original(logs, *args, **kwargs)
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
-        # With model_init, or when a checkpoint is loaded, the trainer has a new model.
-        self._model = _planned_model(self._trainer)
         if largest := largest_batch(self._trainer):
             self._model.expect(largest)
 

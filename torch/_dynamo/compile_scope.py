@@ -1,9 +1,8 @@
 """
 Lets one object decide, for a while, how the graphs of a model are compiled.
 
-A graph that is compiled in a scope serves only that scope, for as long as the scope says
-so. One that is compiled outside serves only outside. Both are guards, so a change of
-mind is an ordinary recompile, and nobody's compiled code is discarded.
+A graph that is compiled in a scope serves only that scope, and one that is compiled
+outside serves only outside. Both are guards, so nobody's compiled code is discarded.
 """
 
 from __future__ import annotations
@@ -40,11 +39,9 @@ if TYPE_CHECKING:
 
 class ScopedCode(NamedTuple):
     run: Callable[..., Any]
-    # Whether it may run, given the values of ``sources``.
-    serves: Callable[..., bool]
-    sources: Sequence[Source]
-    # Whether it counts toward ``recompile_limit`` now.
-    counts: Callable[[], bool]
+    # Whether it may run, given the values of ``sources``. It must change nothing.
+    serves: Callable[..., bool] = lambda: True
+    sources: Sequence[Source] = ()
 
 
 class Scope(Protocol):
@@ -97,16 +94,38 @@ def NO_COMPILE_SCOPE(builder: GuardBuilder, guard: Guard) -> None:
 def COMPILE_SCOPE(
     builder: GuardBuilder,
     guard: Guard,
+    scope: weakref.ref[Any],
     serves: Callable[..., bool],
     sources: Sequence[Source],
-    counts: Callable[[], bool],
+    has_grad: bool | None,
 ) -> None:
+    """The code counts toward ``recompile_limit`` while grad mode is ``has_grad``."""
+
+    def is_inside() -> bool:
+        return active is not None and active is scope()
+
     builder.add_python_lambda_leaf_guard_to_root(
         [f"___serves({', '.join(source.name for source in sources)})"],
-        ["the scope that compiled it has ended, or wants other code"],
-        {**_get_closure_vars(), "___serves": serves},
+        ["the scope that compiled it has ended, or its code is for other sizes"],
+        {**_get_closure_vars(), "___serves": lambda *x: is_inside() and serves(*x)},
     )
-    builder.guard_manager.counts_toward_limit = counts  # type: ignore[attr-defined]
+    builder.guard_manager.counts_toward_limit = (  # type: ignore[attr-defined]
+        lambda: is_inside() and torch.is_grad_enabled() == has_grad
+    )
+
+
+def _scope_guard(
+    serves: Callable[..., bool], sources: Sequence[Source], has_grad: bool | None
+) -> Guard:
+    """Dynamo's cache outlives a scope, and must not keep it alive."""
+    check = functools.partial(
+        COMPILE_SCOPE,
+        scope=weakref.ref(active),
+        serves=serves,
+        sources=sources,
+        has_grad=has_grad,
+    )
+    return GlobalStateSource().make_guard(check)
 
 
 def declines(tx: Any) -> bool:
@@ -120,15 +139,8 @@ def declines(tx: Any) -> bool:
 
 def leave_uncompiled(tx: Any) -> None:
     """For as long as this scope is active and gradients are off, and for any arguments."""
-    scope = weakref.ref(active)
     _declined[tx.f_code] = None
-    check = functools.partial(
-        COMPILE_SCOPE,
-        serves=lambda: active is not None and active is scope(),
-        sources=(),
-        counts=lambda: False,
-    )
-    tx.output.guards.add(GlobalStateSource().make_guard(check))
+    tx.output.guards.add(_scope_guard(lambda: True, (), None))
     tx.output.add_output_instructions(tx.instructions)
     tx.output.call_cleanup_hooks()
 
@@ -173,10 +185,7 @@ def call_compiler(
     code = (active.compile if trains else active.compile_inference)(
         compiler, gm, inputs
     )
-    check = functools.partial(
-        COMPILE_SCOPE, serves=code.serves, sources=code.sources, counts=code.counts
-    )
-    install_guard(GlobalStateSource().make_guard(check))
+    install_guard(_scope_guard(code.serves, code.sources, torch.is_grad_enabled()))
     if trains:
         activation_budget.guard_for_checkpoint()
     return code.run

@@ -45,8 +45,9 @@ class Observer(NamedTuple):
     workspace_bytes: Callable[[torch.fx.Node], int]
     # Takes the most that the graph adds to the live bytes, and whether it is backward.
     notify: Callable[[int, bool], None]
-    # Is called if CUDA graphs were asked for. Their replays allocate nothing to observe.
-    on_cudagraphs_off: Callable[[], None] = lambda: None
+    # Is called as Inductor begins, with whether CUDA graphs were asked for. They are
+    # turned off, since their replays allocate nothing to observe.
+    on_start: Callable[[bool], None] = lambda _: None
 
 
 _observer: ContextVar[Observer | None] = ContextVar("generated_memory", default=None)
@@ -67,9 +68,10 @@ def without_cudagraphs_if_observed(compile_fx: _F) -> _F:
     def compile_observably(*args: Any, **kwargs: Any) -> Any:
         # compile_fx calls itself again once a mode's patches are in force.
         is_final = len(args) < 4 and not kwargs.get("config_patches")
-        if (observer := _observer.get()) and is_final and config.triton.cudagraphs:
-            observer.on_cudagraphs_off()
-            kwargs["config_patches"] = {"triton.cudagraphs": False}
+        if (observer := _observer.get()) and is_final:
+            observer.on_start(config.triton.cudagraphs)
+            if config.triton.cudagraphs:
+                kwargs["config_patches"] = {"triton.cudagraphs": False}
         return compile_fx(*args, **kwargs)
 
     return compile_observably  # type: ignore[return-value]

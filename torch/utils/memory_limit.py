@@ -10,11 +10,13 @@ from typing_extensions import Self
 
 import torch
 from torch._dynamo import compile_scope
-from torch._dynamo.memory_limit import allocator, machine, report
+from torch._dynamo.memory_limit import report
+from torch._dynamo.memory_limit.compile.support import check_device
 from torch._dynamo.memory_limit.controller import Controller
+from torch._dynamo.memory_limit.host import machine
+from torch._dynamo.memory_limit.host.peers import Peers
 from torch._dynamo.memory_limit.misuse import FirstSteps
-from torch._dynamo.memory_limit.peers import Peers
-from torch._dynamo.memory_limit.support import check_device
+from torch._dynamo.memory_limit.trace import allocator
 from torch._functorch._activation_checkpointing.peak_limit import parse_bytes
 
 
@@ -119,8 +121,7 @@ class MemoryLimit:
     @property
     def recomputed_share(self) -> float | None:
         """The share of compiled forward FLOPs that the current plans run again."""
-        controller = self._controller
-        return report.recomputed_share(controller.graphs) if controller else None
+        return self._controller.work.recomputed_share if self._controller else None
 
     @property
     def settled(self) -> bool:
@@ -128,7 +129,11 @@ class MemoryLimit:
         return self._controller is not None and self._controller.is_settled
 
     def _bytes_on(self, device: torch.device) -> int:
-        return self._nbytes or int(self._share * allocator.total_bytes(device))
+        if self._nbytes:
+            return self._nbytes
+        is_cpu = device.type == "cpu"
+        total_bytes = machine.total_bytes() if is_cpu else allocator.total_bytes(device)
+        return int(self._share * total_bytes)
 
     @torch.compiler.disable
     def __enter__(self) -> Self:
@@ -152,7 +157,7 @@ class MemoryLimit:
         try:
             self._step.__exit__(*exception)
             if own := self._controller:
-                ids = own.dispatcher.compile_ids
+                ids = own.compile_ids
                 if message := _first_steps.after_step(repr(self), own.steps, ids):
                     own.unsaid.append(message)
         finally:

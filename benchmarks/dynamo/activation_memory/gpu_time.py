@@ -54,17 +54,14 @@ def _measure(
     row |= {"ms": 1e3 * statistics.median(step.seconds for step in steps)}
     row |= {"input_bytes": training.input_bytes, "status": "ok"}
     if limit:
-        from torch._dynamo.memory_limit.report import slowdown
-
         controller = limit._controller
-        seconds = sum(graph.seconds for graph in controller.graphs)
         row |= {
-            "limit_bytes": controller.limit_bytes,
-            "predicted_bytes": controller._predicted_bytes,
-            "predicted_ms": 1e3 * seconds * (1 + slowdown(controller.graphs)),
+            "limit_bytes": controller.limits.nbytes,
+            "predicted_bytes": controller.predicted_bytes,
+            "predicted_ms": 1e3 * controller.work.total_seconds,
             "recomputed_share": limit.recomputed_share,
         }
-        if row["reserved_bytes"] > controller.limit_bytes:
+        if row["reserved_bytes"] > controller.limits.nbytes:
             row["status"] = "over the limit"
     return row
 

@@ -1,7 +1,8 @@
 """Compare the CPU time of a run's first steps under a MemoryLimit with plain torch.compile's.
 
 Each figure is from a new process, and includes the compilers that it starts. A limit is a
-share of the total that eager mode takes. --sft takes SFTTrainer at full size on CUDA instead.
+share of the total that eager mode takes. --sft and --flux take a LoRA run at full size on
+CUDA instead.
 """
 
 import argparse
@@ -9,11 +10,12 @@ import contextlib
 import functools
 import os
 import tempfile
+from collections.abc import Callable
 from typing import NamedTuple
 
 import common
 import models
-import start_sft
+import start_full
 from activation_benchmark.total import total_peak
 from common import arms, isolation
 
@@ -77,16 +79,20 @@ def _train(
     return _Figures(seconds, peaks[0], counters["stats"]["unique_graphs"], generated)
 
 
-def _compare_sft(layers: int, steps: int, limit: str) -> int:
+def _compare_full(
+    train: Callable[..., start_full.Start], layers: int | None, steps: int, limit: str
+) -> int:
     if not torch.cuda.is_available():
-        raise common.UsageError("--sft needs a CUDA device, or the mock of one")
+        raise common.UsageError(
+            "--sft and --flux need a CUDA device, or the mock of one"
+        )
     header = "caches", "plain s", "limit s", "ratio", "reserved / limit", "compiles"
     print(common.markdown_table(header, []), flush=True)
     with tempfile.TemporaryDirectory() as folder:
         for caches in ("cold", "warm"):
             (plain, *_), (ours, share, compiles) = (
                 isolation.run_isolated(
-                    functools.partial(start_sft.train, layers, steps, own),
+                    functools.partial(train, layers, steps, own),
                     arms.Settings(threads=1, kernel_cache=f"{folder}/{bool(own)}"),
                 )
                 for own in (None, limit)
@@ -99,13 +105,18 @@ def _compare_sft(layers: int, steps: int, limit: str) -> int:
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="run.py start", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=_CASES, default=list(_CASES))
-    parser.add_argument("--steps", type=common.positive_int, help="8, or with --sft 20")
+    parser.add_argument(
+        "--steps", type=common.positive_int, help="8; 20 with --sft, and 12 with --flux"
+    )
     parser.add_argument("--layers", type=common.positive_int)
     parser.add_argument("--sft", nargs="?", const="90%", metavar="LIMIT")
+    parser.add_argument("--flux", nargs="?", const="90%", metavar="LIMIT")
     args = parser.parse_args(argv)
     common.check_solvers(["peak_aware"])
     if args.sft:
-        return _compare_sft(args.layers or 36, args.steps or 20, args.sft)
+        return _compare_full(start_full.sft, args.layers, args.steps or 20, args.sft)
+    if args.flux:
+        return _compare_full(start_full.flux, args.layers, args.steps or 12, args.flux)
 
     header = ["case", "plain s", "limit s", "ratio", "last step / limit"]
     print(

@@ -11,8 +11,8 @@ from huggingface_hub import errors as hub_errors
 from transformers.models.auto import modeling_auto
 
 import torch
-from torch._dynamo.memory_limit.dry.tensors import FakeWorld
 from torch_knapsack.by_layer import own_loss
+from .dry.tensors import FakeWorld
 from .setup import EstimateError, Setup
 
 

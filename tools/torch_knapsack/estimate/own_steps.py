@@ -9,9 +9,9 @@ from typing import Any
 from activation_benchmark.arms import find_head, InvalidStep, Step
 
 import torch
-from torch._dynamo.memory_limit.dry.tensors import FakeWorld
 from torch.utils._pytree import tree_leaves, tree_map_only
-from torch_knapsack.sweep_step import find_function, step_from
+from torch_knapsack.sweep.step import find_function, step_from
+from .dry.tensors import FakeWorld
 from .setup import EstimateError, Setup
 
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from torch._dynamo.memory_limit.dry.tensors import MOST_TOKENS
 from .answer import Change
+from .dry.tensors import MOST_TOKENS
 from .setup import EstimateError, Setup
 from .trials import Lowest, Outcome, Trials
 

@@ -6,8 +6,8 @@ from typing import Protocol
 from activation_benchmark.arms import Step
 
 import torch
-from torch._dynamo.memory_limit.dry.tensors import FakeWorld
 from torch_knapsack.errors import ToolError
+from .dry.tensors import FakeWorld
 
 
 class EstimateError(ToolError, ValueError):

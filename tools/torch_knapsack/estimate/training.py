@@ -13,13 +13,13 @@ from activation_benchmark.arms import Arm, find_head, Step
 import torch
 import torch.distributed as dist
 from torch import nn, Tensor
-from torch._dynamo.memory_limit.dry.backend import compile_without_code
-from torch._dynamo.memory_limit.dry.tensors import FakeWorld
 from torch_knapsack.by_layer import LossByLayer
 from torch_knapsack.errors import require
 from torch_knapsack.trainers.compiler import Compiler
 from torch_knapsack.trainers.layers import layers_of
 from torch_knapsack.trainers.shadow import replaced
+from .dry.backend import compile_without_code
+from .dry.tensors import FakeWorld
 from .setup import EstimateError, Setup, Source
 
 

@@ -12,11 +12,11 @@ from activation_benchmark.arms import Arm, InvalidStep
 import torch
 from torch._dynamo.exc import TorchDynamoException
 from torch._dynamo.memory_limit import report
-from torch._dynamo.memory_limit.dry.run import DryRun, eager_step, on_card
-from torch._dynamo.memory_limit.dry.tensors import NeedsValues
-from torch._dynamo.memory_limit.storages import Snapshot, Use
+from torch._dynamo.memory_limit.trace.storages import Snapshot, Use
 from .answer import Cost, options_text
 from .cards import Choice
+from .dry.run import DryRun, eager_step, on_card
+from .dry.tensors import NeedsValues
 from .setup import EstimateError, Setup, Source
 from .training import fake_training, FakeTraining
 
@@ -154,9 +154,9 @@ class Trials:
             scale = setup.accumulate / training.batches
             if not (is_met := run.settle()):
                 self._lowest[setup] = Lowest.of(run)
-            planned = Cost(run.peak_bytes, scale * run.seconds)
+            planned = Cost(run.peak.nbytes, scale * run.seconds)
             table = report.table(run.status(), self._choice.name)
-            slowdown = report.slowdown(run.graphs)
+            slowdown = run.controller.work.slowdown
             if setup not in self._lowest:
                 self._lowest[setup] = Lowest.of(run)
             self.progress("comparing")
@@ -170,7 +170,7 @@ class Trials:
         with self._compiled(setup) as training:
             run = DryRun(training, limit_bytes, setup.host or 0)
             scale = setup.accumulate / training.batches
-            return Cost(run.peak_bytes, scale * run.seconds) if run.settle() else None
+            return Cost(run.peak.nbytes, scale * run.seconds) if run.settle() else None
 
 
 def _rivals(training: FakeTraining, scale: float) -> Iterator[tuple[str, Cost | None]]:

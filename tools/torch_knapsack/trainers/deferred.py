@@ -17,7 +17,7 @@ from typing_extensions import Self
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._dynamo.memory_limit.storages import is_plain
+from torch._dynamo.memory_limit.trace.storages import is_plain
 from torch._dynamo.utils import counters
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.overrides import (

@@ -91,6 +91,9 @@ def moves_weights(module: nn.Module) -> bool:
     """Accelerate's and diffusers' hooks offload or cast them around each forward."""
     return any(
         getattr(getattr(x, "_hf_hook", None), "offload", False)
-        or getattr(getattr(x, "_diffusers_hook", None), "hooks", None)
+        or any(
+            "offload" in name or "casting" in name
+            for name in getattr(getattr(x, "_diffusers_hook", None), "hooks", ())
+        )
         for x in module.modules()
     )

@@ -17,14 +17,15 @@ from typing import Any
 import torch
 from torch import nn
 from torch._dynamo import compile_scope, exc
-from torch._dynamo.memory_limit.eager import EagerLayer
-from torch._dynamo.memory_limit.foresight import Foresight
+from torch._dynamo.memory_limit.compile.eager import EagerLayer
+from torch._dynamo.memory_limit.plan.foresight import Foresight
 from torch.utils._pytree import tree_leaves
 from .compiler import Compiler
 from .deferred import Deferral, resolved
 from .hf_outputs import collecting_apart
+from .kernels import plain_ops, replaceable
 from .layers import has_head, is_made_of, kind_of, layers_of, moves_weights, other_parts
-from .shadow import replaced, replaced_for_now
+from .shadow import replaced
 
 
 def _why_not_compiled(error: Exception) -> str:
@@ -60,7 +61,12 @@ class PlannedModel:
         # Why a kind of module, or a single one, is not compiled.
         self._eager: dict[object, str] = {}
         self._moving = set(filter(moves_weights, self._kinds))
-        self._modules = [x for model in models for x in model.modules()]
+        self._modules = modules = [x for model in models for x in model.modules()]
+        self._kernels = replaceable(modules)
+        self._checkpointed = [
+            x for x in modules if hasattr(x, "gradient_checkpointing")
+        ]
+        self._configured = [x for x in modules if "config" in vars(x)]
         self._is_installed = self._is_in_part = False
         self._largest: tuple[int, ...] = ()
         self._dims: tuple[tuple[int, int], ...] = ()
@@ -81,16 +87,19 @@ class PlannedModel:
     def installed(self) -> Iterator[None]:
         """For forward and backward, since a loss may call the model again in a hook."""
         with contextlib.ExitStack() as stack:
-            if self.has_layers and not self._is_installed:
+            if not self._is_installed:
                 stack.enter_context(replaced(self, "_is_installed", True))
+                stack.enter_context(plain_ops(self._kernels))
                 for module in self._kinds:
                     forward = functools.partial(self._run, module, module.forward)
                     functools.update_wrapper(forward, module.forward)
-                    stack.enter_context(replaced_for_now(module, "forward", forward))
+                    stack.enter_context(
+                        replaced(module, "forward", forward, yields=True)
+                    )
             if compile_scope.active:
                 stack.callback(setattr, compile_scope.active, "foresight", Foresight())
                 # It would recompute every layer, whatever the limit leaves.
-                for module in self._modules:
+                for module in self._checkpointed:
                     if vars(module).get("gradient_checkpointing") is True:
                         stack.enter_context(
                             replaced(module, "gradient_checkpointing", False)
@@ -116,7 +125,7 @@ class PlannedModel:
     @contextlib.contextmanager
     def without_caches(self) -> Iterator[None]:
         """As under gradient checkpointing. ``generate`` asks for its own."""
-        configs = {id(x): x for x in (vars(m).get("config") for m in self._modules)}
+        configs = {id(x): x for x in (own.config for own in self._configured)}
         with contextlib.ExitStack() as stack:
             for config in configs.values():
                 if getattr(config, "use_cache", None) is True:

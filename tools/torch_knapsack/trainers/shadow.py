@@ -8,29 +8,27 @@ _ABSENT = object()
 
 
 @contextlib.contextmanager
-def replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    """Shadow an attribute, and afterwards leave no trace on ``owner``."""
-    own = vars(owner).get(name, _ABSENT)
-    vars(owner)[name] = value
+def replaced(
+    owner: object, name: str, value: object, *, yields: bool = False
+) -> Iterator[None]:
+    """
+    Shadow an attribute, and afterwards leave no trace on ``owner``. With ``yields``, what
+    other code does to the attribute meanwhile stands.
+    """
+    is_class, own = isinstance(owner, type), vars(owner).get(name, _ABSENT)
+
+    def put(new: object) -> None:
+        """Past an instance's ``__setattr__``, which may act on it."""
+        if is_class:
+            delattr(owner, name) if new is _ABSENT else setattr(owner, name, new)
+        elif new is _ABSENT:
+            del vars(owner)[name]
+        else:
+            vars(owner)[name] = new
+
+    put(value)
     try:
         yield
     finally:
-        if own is _ABSENT:
-            del vars(owner)[name]
-        else:
-            vars(owner)[name] = own
-
-
-@contextlib.contextmanager
-def replaced_for_now(owner: object, name: str, value: object) -> Iterator[None]:
-    """As ``replaced``, but what other code does to the attribute meanwhile stands."""
-    with replaced(owner, name, value):
-        try:
-            yield
-        finally:
-            found = vars(owner).get(name, _ABSENT)
-            vars(owner)[name] = value
-    if found is _ABSENT:
-        vars(owner).pop(name, None)
-    elif found is not value:
-        vars(owner)[name] = found
+        if not yields or vars(owner).get(name) is value:
+            put(own)

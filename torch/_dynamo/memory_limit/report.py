@@ -8,16 +8,20 @@ from collections import Counter
 from typing import Any, NamedTuple, TYPE_CHECKING
 
 from torch._functorch._activation_checkpointing.summary import format_bytes
-from .storages import Use
+from .plan.predict import calls_by_plan, Work
+from .trace.storages import Use
 
 
 if TYPE_CHECKING:
-    from collections.abc import Iterable, Iterator, Mapping, Sequence
+    from collections.abc import Iterator, Mapping, Sequence
 
     import torch
-    from .causes import WholeTensor
-    from .graphs import Graph
-    from .storages import Snapshot
+    from torch._functorch._activation_checkpointing.plan import PlanSpec
+    from .host.pool import HostPool
+    from .plan.graphs import Graph, Stage
+    from .plan.step_plan import GraphPlan, StepPlan
+    from .trace.causes import WholeTensor
+    from .trace.storages import Snapshot
 
 
 CUDAGRAPHS_OFF = (
@@ -45,12 +49,21 @@ class Status(NamedTuple):
     peak: Snapshot | None
     # Each with the id of its first compile.
     graphs: Mapping[Graph, Any]
+    plan: StepPlan
     notes: Sequence[str]
     # The largest that each graph hands on, and that eager code made.
     outputs: Sequence[WholeTensor]
     largest_eager: WholeTensor | None
     host_limit_bytes: int
     host_bytes: int
+
+
+class Unmet(NamedTuple):
+    """A step that could not keep to the limit."""
+
+    lowest: Snapshot
+    # The host memory with which it would, if any.
+    host_bytes: int | None = None
 
 
 def columns(rows: Sequence[Sequence[str]]) -> Iterator[str]:
@@ -64,8 +77,8 @@ def _composition(status: Status, snapshot: Snapshot) -> Iterator[tuple[str, str]
     # A stage's measured bytes are divided as its plan's are.
     modules: Counter[str] = Counter()
     for graph in status.graphs:
-        for number, plan in graph.current.plans.items():
-            planned = Counter(dict(plan.saved_by_module) or [""])
+        for number, own in graph.under(status.plan).stages.items():
+            planned = Counter(dict(own.plan.saved_by_module) or [""])
             saved_bytes = snapshot.bytes_of[graph.stages[number].id]
             for module, nbytes in planned.items():
                 modules[module or graph.name] += saved_bytes * nbytes // planned.total()
@@ -78,27 +91,31 @@ def _composition(status: Status, snapshot: Snapshot) -> Iterator[tuple[str, str]
             yield f"  {use.value}", format_bytes(snapshot.bytes_of[use])
 
 
-def _graph_rows(graph: Graph, compile_id: Any) -> Iterator[list[str]]:
-    names = (
-        f"{graph.name} [{'eager' if graph.eager else compile_id}]",
-        "  its last calls",
-    )
-    forward_flops = sum(stage.forward_flops for stage in graph.stages.values())
-    for name, (version, calls) in zip(names, graph.calls_by_version()):
-        plans = version.plans.values()
-        yield [
-            name,
-            str(calls),
-            str(len(plans)),
-            format_bytes(sum(n for plan in plans for _, n in plan.saved_by_module)),
-            f"{sum(x.recomputed_flops for x in plans) / max(forward_flops, 1):.0%}",
-            str(sum(plan.tiled_regions for plan in plans)),
-        ]
+def _row(
+    name: str, calls: int, parts: Sequence[tuple[Stage, PlanSpec, int]]
+) -> list[str]:
+    """``parts`` has the calls of stages that so many calls of a graph make."""
+    saved_bytes = sum(count * n for _, x, count in parts for _, n in x.saved_by_module)
+    recomputed = sum(count * plan.recomputed_flops for _, plan, count in parts)
+    flops = sum(count * stage.forward_flops for stage, _, count in parts)
+    return [
+        name,
+        str(calls),
+        str(sum(count for *_, count in parts) // calls),
+        format_bytes(saved_bytes // calls),
+        f"{recomputed / max(flops, 1):.0%}",
+        str(sum(count * plan.tiled_regions for _, plan, count in parts) // calls),
+    ]
 
 
-def _checkpoints_in_vain(graph: Graph) -> bool:
-    """Whether the limit has headroom that hand checkpointing keeps a graph from using."""
-    return graph.has_checkpoints and graph.current.is_default
+def _graph_rows(graph: Graph, plan: GraphPlan, compile_id: Any) -> list[list[str]]:
+    name = f"{graph.name} [{'eager' if graph.eager else compile_id}]"
+    parts = [part for part in calls_by_plan(graph, plan) if part[2]]
+    if graph.cuts:
+        return [_row(name, max(graph.most_calls, 1), parts)]
+    return [
+        _row(x, part[2], [part]) for x, part in zip((name, "  its last calls"), parts)
+    ]
 
 
 def _what_to_change(status: Status, peak: Snapshot) -> Iterator[str]:
@@ -137,35 +154,13 @@ def _what_to_change(status: Status, peak: Snapshot) -> Iterator[str]:
         )
 
 
-def recomputed_share(graphs: Iterable[Graph]) -> float:
-    """Of the forward FLOPs of all of a step's calls."""
-    recomputed = forward = 0
-    for graph in graphs:
-        for version, calls in graph.calls_by_version():
-            recomputed += calls * sum(
-                x.recomputed_flops for x in version.plans.values()
-            )
-            forward += calls * sum(x.forward_flops for x in graph.stages.values())
-    return recomputed / max(forward, 1)
-
-
-def slowdown(graphs: Iterable[Graph]) -> float:
-    """The share that the plans are predicted to add to the graphs' time."""
-    added = seconds = 0.0
-    for graph in graphs:
-        for version, calls in graph.calls_by_version():
-            added += calls * sum(plan.cost for plan in version.plans.values())
-        added += sum(offload.seconds for offload in graph.offloads.values())
-        seconds += graph.seconds
-    return added / seconds if seconds else 0
-
-
 def table(status: Status, card: str | None = None) -> str:
     """With the name of a card, the steps were those of a dry run on that."""
     state = "settled" if status.is_settled else "measuring"
     lines = [f"MemoryLimit on {status.device}, {state} after step {status.steps}"]
     if card:
         lines = [f"MemoryLimit on {card}" + ", leanest plans" * (not status.is_settled)]
+    work = Work.of(status.graphs, status.plan)
     rows = [("limit", format_bytes(status.limit_bytes))]
     if status.fragmentation_bytes:
         rows.append(
@@ -176,14 +171,13 @@ def table(status: Status, card: str | None = None) -> str:
         rows.append((f"{how} peak", format_bytes(status.peak.nbytes)))
         rows += _composition(status, status.peak)
     if status.host_limit_bytes:
-        offloads = (x for graph in status.graphs for x in graph.offloads.values())
         rows += [
             ("host limit", format_bytes(status.host_limit_bytes)),
             ("  taken", format_bytes(status.host_bytes)),
-            ("  offloaded at once", format_bytes(sum(x.total_bytes for x in offloads))),
+            ("  offloaded at once", format_bytes(status.plan.sent_bytes)),
         ]
     if status.graphs:
-        rows.append(("predicted slowdown", f"{slowdown(status.graphs):.0%}"))
+        rows.append(("predicted slowdown", f"{work.slowdown:.0%}"))
     lines += columns(rows)
     if status.graphs:
         header = (
@@ -194,24 +188,31 @@ def table(status: Status, card: str | None = None) -> str:
             "recomputed",
             "tiled regions",
         )
-        cells = (row for entry in status.graphs.items() for row in _graph_rows(*entry))
+        cells = (
+            row
+            for graph, compile_id in status.graphs.items()
+            for row in _graph_rows(graph, graph.under(status.plan), compile_id)
+        )
         lines += ["", *columns([header, *cells])]
     notes = [note.partition("\n")[0] for note in status.notes]
     notes += [
         f"{x.name} runs eagerly: {x.eager.reason}" for x in status.graphs if x.eager
     ]
-    if any(map(_checkpoints_in_vain, status.graphs)):
+    if any(
+        x.has_checkpoints and x.under(status.plan).is_default for x in status.graphs
+    ):
         notes.append(
             "checkpoint() recomputes more than this limit needs. Without it, or with "
             "gradient_checkpointing off, the step would be faster."
         )
     # With nothing recomputed there is nothing to gain.
-    if status.peak and (notes or recomputed_share(status.graphs)):
+    if status.peak and (notes or work.recomputed_flops):
         notes += _what_to_change(status, status.peak)
     return "\n".join([*lines, *([""] if notes else ()), *notes])
 
 
-def refusal(status: Status, lowest: Snapshot, host_bytes: int | None) -> str:
+def refusal(status: Status, unmet: Unmet) -> str:
+    lowest, host_bytes = unmet
     head = (
         f"MemoryLimit of {format_bytes(status.limit_bytes)} cannot be met on {status.device}: "
         f"the lowest total is {format_bytes(lowest.nbytes)} ({lowest.nbytes} bytes)."
@@ -257,11 +258,11 @@ def reserved_over(nbytes: int) -> str:
     )
 
 
-def host_is_short(held_bytes: int, asked_bytes: int, failure: str) -> str:
+def host_is_short(pool: HostPool, asked_bytes: int) -> str:
     return (
-        f"MemoryLimit: the host's memory ran out after {format_bytes(held_bytes)} of the "
+        f"MemoryLimit: the host's memory ran out after {format_bytes(pool.held_bytes)} of the "
         f"{format_bytes(asked_bytes)} that `host` allows had been pinned, so plans keep to "
-        f"that. It is not the device's memory, whatever this says: {failure}"
+        f"that. It is not the device's memory, whatever this says: {pool.failure}"
     )
 
 

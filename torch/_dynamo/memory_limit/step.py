@@ -1,79 +1,59 @@
-"""Follows the calls of graphs in one step, at a cost that every step can bear."""
+"""Runs the calls of one step as they were planned, at a cost that every step can bear."""
 
 from __future__ import annotations
 
 import functools
 import weakref
-from collections import Counter
 from typing import Any, NamedTuple, TYPE_CHECKING
 
 import torch
 from torch._functorch._aot_autograd.node_hooks import collecting_nodes
 from torch._inductor.random_draws import SharedSeeds
 from torch.utils._pytree import tree_leaves
-from .eager import EagerCall
-from .eager_graphs import Measured
-from .graphs import volume, within
-from .offload import Offloader
-from .offload_plan import Offload
-from .rerun import Rerun
-from .trace import StageId
-from .tracker import Call, has_saved_tensors_hooks, in_backward
-from .writes import Watch
+from .compile.eager import EagerCall
+from .compile.rerun import Rerun
+from .compile.writes import Watch
+from .host.offload import Offloader
+from .plan.eager import Measured
+from .plan.graphs import code_key
+from .trace.calls import Call, GraphCall, has_saved_tensors_hooks, in_backward
+from .trace.points import volume, within
 
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
 
-    from torch._functorch._activation_checkpointing.plan import PhaseBytes
-    from .eager import EagerLayer
-    from .graphs import Graph, Sizes, Version
-    from .link import Link
-    from .tracker import Tracker
+    from torch._functorch._activation_checkpointing.plan import PhaseBytes, PlanSpec
+    from .compile.eager import EagerLayer
+    from .compile.program import Program
+    from .host.link import Link
+    from .plan.graphs import Graph
+    from .plan.step_plan import GraphPlan
+    from .trace.calls import CallLog
+    from .trace.points import Sizes
+    from .trace.tracker import Tracker
 
 
-class Situation(NamedTuple):
-    """What a graph is called beside."""
+class Order(NamedTuple):
+    """How one call of a graph is to run."""
 
-    graph: str
-    # The stages whose backward is to come, with their numbers of calls.
-    pending: frozenset[tuple[StageId, int]]
-    # Whether gradients of this step may be alive.
-    after_backward: bool
-
-    def is_within(self, other: Situation) -> bool:
-        most = dict(other.pending)
-        return (
-            self.graph == other.graph
-            and self.after_backward <= other.after_backward
-            and all(calls <= most.get(stage, 0) for stage, calls in self.pending)
-        )
-
-
-class GraphCall(NamedTuple):
     graph: Graph
-    version: Version
+    plan: GraphPlan
     sizes: Sizes
     # Whether its plans were chosen for a step that has it.
     is_planned: bool
     # Whether it is sure to have room for what it saves.
     has_room: bool
     # Whether any call of the step may send tensors to the host.
-    may_offload: bool
-
-
-class StageCode(NamedTuple):
-    number: int
-    run: Callable[..., Any]
-    input_names: Sequence[str]
-    # Compiles the stage's leanest plan for these arguments, if it can.
-    leanest: Callable[[list[Any]], Callable[..., Any] | None]
+    may_offload: bool = False
+    # Gives the graph's leanest plans, if there can be code for them.
+    leanest: Callable[[], GraphPlan | None] = lambda: None
 
 
 def _drawing(
-    seeds: SharedSeeds, number: int, run: Callable[..., Any], *args: Any
+    seeds: SharedSeeds, position: int, run: Callable[..., Any], *args: Any
 ) -> Any:
-    with seeds.for_part(number):
+    with seeds.for_part(position):
         return run(*args)
 
 
@@ -85,53 +65,47 @@ def _matmul_dtype(tensor: torch.Tensor) -> torch.dtype:
 
 class Step:
     def __init__(
-        self, tracker: Tracker | None, warm: set[tuple[str, int]], link: Link | None
+        self, log: CallLog, tracker: Tracker | None, link: Link | None
     ) -> None:
-        self.tracker = tracker
+        self.log, self.tracker = log, tracker
         self.offload_over(link)
-        self.calls: Counter[str] = Counter()
-        self.most_pending: Counter[str] = Counter()
-        self.eager_calls: dict[StageId, Measured] = {}
-        self.situations: set[Situation] = set()
+        self.eager_calls: dict[str, Measured] = {}
         # checkpoint() replays a call, and both must take the same code.
-        self.under_hooks: dict[tuple[str, Sizes], Version] = {}
-        self.is_lean = self.is_as_planned = True
+        self.under_hooks: dict[tuple[str, Sizes], GraphPlan] = {}
         self.compiled_flops = 0
-        # The most of any call of a graph whose largest sizes were foreseen.
-        self.foreseen_volume = 1
         # If it is not tracked: what calls have saved that no plan foresaw, and the most
         # that a graph without gradients was predicted to take.
         self.unplanned_bytes = self.inference_bytes = 0
-        # The (token, number) of each stage whose kernels have run.
-        self._warm = warm
-        self._pending: Counter[StageId] = Counter()
-        self._after_backward = False
-        self._call: Any = None
 
     def offload_over(self, link: Link | None) -> None:
-        self._offloader = Offloader(link, self.tracker) if link else None
+        self._offloader = Offloader(link, self.log, self.tracker) if link else None
 
-    def situation(self, graph: Graph) -> Situation:
-        return Situation(
-            graph.key, frozenset((+self._pending).items()), self._after_backward
-        )
+    def _note(self, order: Order) -> None:
+        situation = self.log.situation(order.graph.key)
+        call = GraphCall(situation, order.sizes, order.is_planned, order.plan.is_lean)
+        self.log.graph_calls.append(call)
 
-    def pending_calls(self, graph: Graph) -> int:
-        return self._pending[StageId(graph.key, 0)]
+    def run_inference(
+        self, run: Callable[..., Any], args: Sequence[Any], predicted_bytes: int
+    ) -> Any:
+        if self.tracker:
+            return self.tracker.run_inference(run, args, predicted_bytes)
+        self.inference_bytes = max(self.inference_bytes, predicted_bytes)
+        return run(*args)
 
     def run_eagerly(
-        self, call: GraphCall, layer: EagerLayer, args: Any, kwargs: Any
+        self, order: Order, layer: EagerLayer, args: Any, kwargs: Any
     ) -> Any:
-        graph, version, sizes, is_planned, *_ = call
-        stage, tracker = graph.stages[0].id, self.tracker
+        graph, stage, tracker = order.graph, order.graph.stages[0].id, self.tracker
         tracker = tracker if tracker and tracker.is_in_eager_code else None
-        self._count(graph, version, sizes)
-        may_drop = not (is_planned and version.is_default)
-        tracked = Call(stage, volume(sizes), None, True, may_drop=may_drop)
+        self._note(order)
+        keeps = order.plan.stages[0].after(self.log.waiting[stage]).is_default
+        may_drop = not (order.is_planned and keeps)
+        call = Call(stage, volume(order.sizes), None, True, may_drop=may_drop)
 
         def begin_backward(*_: Any) -> None:
             if release.alive:
-                self._after_backward |= in_backward()
+                self.log.after_backward |= in_backward()
                 release()
 
         own = EagerCall(layer, begin_backward)
@@ -142,76 +116,77 @@ class Step:
             outputs = layer.forward(*args, **kwargs)
         inputs, results = tree_leaves((args, kwargs)), tree_leaves(outputs)
         if tracker:
-            tracker.hold(tracked, own.saved_tensors(), [*inputs, *results])
+            tracker.hold(call, own.saved_tensors(), [*inputs, *results])
             flops, tracker.eager_flops = tracker.eager_flops - first_flops, first_flops
             self.compiled_flops += flops
             dtype = _matmul_dtype(next(filter(torch.is_tensor, inputs)))
-            found = Measured(volume(sizes), tracked.saved_bytes, flops, dtype)
-            known = self.eager_calls.get(stage, found)
-            self.eager_calls[stage] = max(found, known, key=lambda x: x[:2])
-        if may_drop and version.is_default and tracker and tracker.room:
+            found = Measured(call.volume, call.saved_bytes, flops, dtype)
+            if found.exceeds(self.eager_calls.setdefault(graph.key, found)):
+                self.eager_calls[graph.key] = found
+        if may_drop and keeps and tracker and tracker.room:
             tracker.room.lend(own)
         elif may_drop:
             own.drop_saved()
+        self.log.add(call)
         if tracker:
             tracker.resume()
-        self._add_pending(stage)
         # The call's nodes keep the hook alive, so this also ends when they are freed.
-        release = weakref.finalize(begin_backward, self._release, tracked)
+        release = weakref.finalize(begin_backward, self._release, call)
         for result in results:
             if torch.is_tensor(result) and result.grad_fn:
                 result.grad_fn.register_prehook(begin_backward)
         return outputs
 
     def _release(self, call: Call) -> None:
-        self._pending.subtract([call.stage])
+        self.log.remove(call)
         if self.tracker:
             self.tracker.release(call)
 
-    def _count(self, graph: Graph, version: Version, sizes: Sizes) -> None:
-        self.calls[graph.key] += 1
-        if graph.is_foreseen:
-            self.foreseen_volume = max(self.foreseen_volume, volume(sizes))
-        self.is_lean &= version.is_lean
-        if self.tracker:
-            self.situations.add(self.situation(graph))
-
-    def _add_pending(self, stage: StageId) -> None:
-        self._pending[stage] += 1
-        self.most_pending[stage.graph] = max(
-            self.most_pending[stage.graph], self._pending[stage]
+    def run_graph(self, order: Order, program: Program, args: Sequence[Any]) -> Any:
+        self._note(order)
+        if has_saved_tensors_hooks():
+            self.under_hooks[order.graph.key, order.sizes] = order.plan
+        counts = map(order.graph.seed_counts.__getitem__, program.kinds)
+        seeds = SharedSeeds(dict(enumerate(counts)))
+        return program.run(
+            functools.partial(self._run_stage, order, program, seeds), args
         )
 
-    def run_graph(
-        self, call: GraphCall, run: Callable[..., Any], args: Sequence[Any]
+    def _run_stage(
+        self,
+        order: Order,
+        program: Program,
+        seeds: SharedSeeds,
+        position: int,
+        args: Sequence[Any],
     ) -> Any:
-        graph, version, sizes, *_ = call
-        self._count(graph, version, sizes)
-        if has_saved_tensors_hooks():
-            self.under_hooks[graph.key, sizes] = version
-        outer, self._call = self._call, (call, SharedSeeds(graph.seed_counts))
-        try:
-            return run(*args)
-        finally:
-            self._call = outer
+        graph, tracker, number = order.graph, self.tracker, program.kinds[position]
 
-    def run_stage(self, code: StageCode, args: Sequence[Any]) -> Any:
-        (graph, version, sizes, is_planned, has_room, may_offload), seeds = self._call
-        number, tracker = code.number, self.tracker
-        drawing = functools.partial(_drawing, seeds, number)
+        def code_of(plan: PlanSpec | None) -> Callable[..., Any]:
+            run = program.code[code_key(number, plan)]
+            return functools.partial(_drawing, seeds, position, run)
+
         if (stage := graph.stages.get(number)) is None:
-            return drawing(code.run, *args)
-        plan, is_hooked = version.plans[number], has_saved_tensors_hooks()
-
-        may_rerun = not has_room and stage.can_rerun(version, is_hooked)
+            return code_of(None)(*args)
+        own, is_hooked = order.plan.stages[number], has_saved_tensors_hooks()
+        plan = own.after(0 if is_hooked else self.log.waiting[stage.id])
+        key, names = code_key(number, plan), program.input_names[position]
+        may_rerun = not order.has_room and stage.can_rerun(plan, is_hooked)
         room = tracker.room if tracker else None
-        may_drop = bool(may_rerun and room and room.is_left and version.is_default)
-        offloader = self._offloader if may_offload and not is_hooked else None
+        offloader = self._offloader if order.may_offload and not is_hooked else None
+        call = Call(
+            stage.id,
+            volume(order.sizes),
+            plan.phase_bytes if within(order.sizes, order.plan.sizes) else None,
+            key in program.warm,
+            plan.is_lowest,
+            stage.needs(plan, stage.scale(order.plan.sizes, order.sizes)),
+            bool(may_rerun and room and room.is_left and plan.is_default),
+        )
 
-        def code_for(given: list[Any]) -> Callable[..., Any]:
-            is_short = self._is_too_short_for(stage.needs(version, sizes))
-            run = (code.leanest(given) if is_short else None) or code.run
-            return functools.partial(drawing, run)
+        def code_for_rerun() -> Callable[..., Any]:
+            lean = order.leanest() if self._is_too_short_for(call.needs) else None
+            return code_of(lean.stages[number].plan if lean else plan)
 
         def forward() -> tuple[Any, Any]:
             rerun = watch = None
@@ -219,13 +194,16 @@ class Step:
             if may_rerun and stage.rerun:
                 stand_ins = offloader.stand_ins(stage, args) if offloader else {}
                 after = tracker.after_rerun if tracker else lambda: None
-                names = code.input_names
-                rerun = Rerun(code_for, args, stage.rerun, names, stand_ins, after)
+                rerun = Rerun(
+                    code_for_rerun, args, stage.rerun, names, stand_ins, after
+                )
             elif not (is_hooked or plan.is_default):
-                positions = stage.rereads.get(version.token, range(len(args)))
-                watch = Watch(args, positions, code.input_names)
+                rereads = graph.codes[key].rereads
+                watch = Watch(
+                    args, range(len(args)) if rereads is None else rereads, names
+                )
             with collecting_nodes() as nodes:
-                outputs = drawing(code.run, *args)
+                outputs = code_of(plan)(*args)
             if not nodes:
                 return outputs, None
             node = nodes[0]
@@ -233,7 +211,7 @@ class Step:
                 node.register_prehook(watch.check)
             if rerun:
                 rerun.attach(node)
-                if room and may_drop:
+                if room and call.may_drop:
                     room.lend(rerun)
                 else:
                     rerun.drop_saved()
@@ -241,27 +219,18 @@ class Step:
                 slots = [held.slot for held in stand_ins.values()]
                 if not rerun:
                     slots = offloader.hold_saved(stage, node, args, outputs)
-                offload = graph.offloads.get(number, Offload()) if is_planned else None
-                offloader.after_forward(stage.id, node, slots, offload)
+                offload = own.offload if order.is_planned else None
+                offloader.after_forward(call, node, slots, offload)
+            if not call.is_replay:
+                self.log.add_until_backward(call, node)
+                if not call.is_warm:
+                    node.register_hook(lambda *_: program.warm.add(key))
             return outputs, node
 
         if tracker is None:
-            outputs, node = forward()
-        else:
-            call = Call(
-                stage.id,
-                volume(sizes),
-                plan.phase_bytes if within(sizes, version.sizes) else None,
-                (version.token, number) in self._warm,
-                plan.is_lowest,
-                stage.needs(version, sizes),
-                may_drop,
-            )
-            self.compiled_flops += 0 if call.is_replay else stage.forward_flops
-            outputs, node = tracker.run_forward(call, args, forward)
-        if node is not None and not (has_saved_tensors_hooks() and in_backward()):
-            self._await_backward(stage.id, node, (version.token, number))
-        return outputs
+            return forward()[0]
+        self.compiled_flops += 0 if call.is_replay else stage.forward_flops
+        return tracker.run_forward(call, args, forward)[0]
 
     def _is_too_short_for(self, needs: PhaseBytes) -> bool:
         """Eager code may have made something since forward, and hold it still."""
@@ -269,15 +238,3 @@ class Step:
             return False
         total_bytes = self.tracker.storages.live_bytes + needs.peak_bytes
         return total_bytes > self.tracker.room.limit_bytes
-
-    def _await_backward(self, stage: StageId, node: Any, code: tuple[str, int]) -> None:
-        self._add_pending(stage)
-        release = weakref.finalize(node, self._pending.subtract, [stage])
-
-        def after_backward(*_: Any) -> None:
-            self._after_backward = True
-            self._warm.add(code)
-            if not torch._C._autograd._get_current_graph_task_keep_graph():
-                release()
-
-        node.register_hook(after_backward)

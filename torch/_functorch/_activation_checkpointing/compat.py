@@ -68,6 +68,11 @@ def _at_bounds(size: sympy.Expr, shape_env: Any, assumed: Mapping[Any, Any]) -> 
     return size
 
 
+def compile_session() -> contextlib.AbstractContextManager[Any]:
+    """Has ``is_compiling()`` hold in a backend, as Dynamo does after 2.11."""
+    return getattr(torch.compiler, "_compile_session_context", contextlib.nullcontext)()
+
+
 def compile_time_group() -> Any:
     """The process group for the compiler's collectives. Until 2.16 it is the default."""
     from torch._dynamo import distributed

@@ -7,11 +7,13 @@ and sent to another rank. A ``Plan`` is a view of it on one graph.
 
 from __future__ import annotations
 
+import functools
 from collections import OrderedDict
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TYPE_CHECKING
 
 from torch.utils.hooks import RemovableHandle
+from .cache import key_of
 
 
 if TYPE_CHECKING:
@@ -104,9 +106,11 @@ class PlanSpec:
     def is_default(self) -> bool:
         return self.saved is None and not self.tiling
 
-    def gives_code_of(self, other: PlanSpec) -> bool:
-        """Without tiles, the sizes that a plan was made for leave no mark on its code."""
-        return self == (other if self.tiling else replace(other, sizes=self.sizes))
+    @functools.cached_property
+    def code_key(self) -> str:
+        """Equal for plans that give the same code. Without tiles, sizes leave no mark on it."""
+        sizes = self.sizes if self.tiling else ()
+        return key_of(self.graph_key, self.saved, self.tiling, self.keeps_order, sizes)
 
 
 @dataclass(frozen=True)

@@ -81,9 +81,16 @@ class Candidates:
         self._cost_of = levels.tiler.cost if levels else problem.cost
 
     def at_level(self, index: int) -> Candidate:
+        """Level -1 is the traced graph."""
+        if index < 0:
+            return self.traced
         if index not in self._built:
             self._built[index] = self._build(self.tilings[index])
         return self._built[index]
+
+    def least_cost(self, index: int) -> float:
+        """What a level costs even if everything that can be saved is."""
+        return self._levels.least_cost(self.tilings[index]) if index >= 0 else 0
 
     def _build(self, tiling: Tiling) -> Candidate:
         with dispensable():
@@ -106,9 +113,9 @@ class Candidates:
     def cheapest(self, goal: Any) -> Candidate | None:
         best, best_cost = None, float("inf")
         for index in range(-1, len(self.tilings)):
-            if index >= 0 and self._levels.least_cost(self.tilings[index]) >= best_cost:
+            if self.least_cost(index) >= best_cost:
                 continue
-            candidate = self.at_level(index) if index >= 0 else self.traced
+            candidate = self.at_level(index)
             if not candidate.reaches(goal):
                 continue
             candidate.search.spend(candidate.aim_at(goal))

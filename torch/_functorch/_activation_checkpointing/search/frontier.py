@@ -9,6 +9,7 @@ ones. So a plan has bytes in three phases, and can be asked for under a limit on
 from __future__ import annotations
 
 import functools
+import math
 from collections import Counter
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -104,7 +105,7 @@ class _PhasedCandidate(Candidate):
 
 
 class FrontierSearch:
-    """Finds the plans of a frontier one at a time, as they are asked for."""
+    """Finds the plans of a frontier as they are asked for."""
 
     def __init__(self, problem: Problem, tiling: bool) -> None:
         self.problem, self._tiling = problem, tiling
@@ -148,6 +149,35 @@ class FrontierSearch:
             return self.default
         best = self._candidates.cheapest(limits)
         return self._spec(best) if best else None
+
+    def sweep(self, goals: Sequence[PhaseBytes]) -> list[PlanSpec]:
+        """
+        Plans for limits that let ever more be saved. Each version of the graph is searched
+        once, and goes on from its last plan. Its tiles stay as many as they are.
+        """
+        candidates, default_bytes = self._candidates, self.default.phase_bytes
+        found: dict[PhaseBytes, PlanSpec] = {}
+        left = [goal for goal in dict.fromkeys(goals) if not default_bytes.within(goal)]
+
+        def cost_at(goal: PhaseBytes) -> float:
+            return found[goal].cost if goal in found else math.inf
+
+        for index in range(-1, len(candidates.tilings)):
+            least_cost = candidates.least_cost(index)
+            if not (wanted := [goal for goal in left if least_cost < cost_at(goal)]):
+                continue
+            candidate, last = candidates.at_level(index), None
+            for goal in wanted:
+                if not ((last and last.within(goal)) or candidate.reaches(goal)):
+                    last = None
+                    continue
+                candidate.search.spend(candidate.aim_at(goal))
+                last = _phase_bytes(candidate.search.model)
+                if candidates.cost(candidate) < cost_at(goal):
+                    found[goal] = self._spec(candidate)
+                elif found[goal].tiling:  # More tiles will not do better.
+                    left.remove(goal)
+        return list(dict.fromkeys(found.values()))
 
     def _spec(self, candidate: Candidate) -> PlanSpec:
         candidates = self._candidates

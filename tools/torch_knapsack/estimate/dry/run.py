@@ -1,0 +1,205 @@
+"""Takes steps on a card that is not there: under a limit, on the leanest plans, or eagerly."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from dataclasses import replace
+from typing import Any, NamedTuple, Protocol, TYPE_CHECKING
+
+import torch
+from torch._dynamo.memory_limit.controller import Controller, Equipment
+from torch._dynamo.memory_limit.host.link import Link
+from torch._dynamo.memory_limit.host.pool import HostPool
+from torch._dynamo.memory_limit.trace.calls import CallLog
+from torch._dynamo.memory_limit.trace.storages import LiveStorages, storages_of, Use
+from torch._dynamo.memory_limit.trace.tracker import Tracker
+from torch._functorch import config
+from torch._functorch._activation_checkpointing.device import (
+    cpu_standing_for,
+    describe_card,
+)
+from torch._inductor import config as inductor_config
+from torch_knapsack.trainers.shadow import replaced
+from .blocks import Block, Blocks
+from .cuda_ops import choosing_as_cuda, EagerKernels
+
+
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+    from torch._dynamo.memory_limit.report import Status
+    from torch._dynamo.memory_limit.trace.storages import Entry, Snapshot
+    from torch._functorch._activation_checkpointing.cards import Card
+    from .tensors import FakeWorld
+
+
+_CPU = torch.device("cpu")
+# A limit that has not settled by then never will, as nothing changes between dry steps.
+_MOST_STEPS = 12
+
+
+class Training(Protocol):
+    world: FakeWorld
+
+    def passes(self) -> None:
+        """The forward and backward passes of one step."""
+
+    def update(self) -> None:
+        """The optimizer's step, after which there are no gradients."""
+
+
+@contextlib.contextmanager
+def on_card(card: Card) -> Iterator[None]:
+    """All that is built or run on fake tensors must be so within this."""
+    spec = replace(
+        describe_card(card),
+        matmul_workspace_bytes=2**25 if card.capability >= 90 else 2**23,
+        resident_threads=card.multiprocessors
+        * (2048 if card.capability in (80, 90, 100) else 1536),
+    )
+    with (
+        cpu_standing_for(spec),
+        choosing_as_cuda(card.capability),
+        config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False),
+        inductor_config.patch(fx_graph_cache=False),
+        torch.random.fork_rng(devices=()),
+    ):
+        yield
+
+
+class _Storages(LiveStorages):
+    """Those of one world's tensors, which are on the meta device. Each is given a block."""
+
+    def __init__(self, world: FakeWorld, card_bytes: float = math.inf) -> None:
+        self._world, self.blocks = world, Blocks(card_bytes)
+        super().__init__(torch.device("meta"), self.blocks)
+        self._block_of: dict[Entry, Block] = {}
+
+    def refresh(self, only_resizing: bool = False) -> None:
+        """There is no need, which saves looking at every storage for each op."""
+
+    def _resize(self, entry: Entry, nbytes: int) -> None:
+        if nbytes != entry.nbytes:
+            if block := self._block_of.pop(entry, None):
+                self.blocks.free(block)
+            if nbytes:
+                stream = torch.cpu.current_stream()
+                self._block_of[entry] = self.blocks.allocate(nbytes, stream)
+        super()._resize(entry, nbytes)
+
+    @contextlib.contextmanager
+    def counting(self) -> Iterator[None]:
+        """FSDP2 resizes storages in place, which no mode sees."""
+        resize = torch.UntypedStorage.resize_
+
+        def resize_(storage: torch.UntypedStorage, nbytes: int) -> Any:
+            resize(storage, nbytes)
+            if entry := self.entries.get(storage._cdata):
+                self.note(storage, entry.owner)
+            return storage
+
+        if not self.entries:
+            tensors = self._world.tensors()
+            for storage in storages_of(tensors):
+                self.note(storage, Use.OTHER)
+            self.meet(tensors, Use.OTHER)
+        with replaced(torch.UntypedStorage, "resize_", resize_):
+            yield
+
+
+class _Pool(HostPool):
+    def _new_slab(self) -> Any:
+        return None
+
+
+class _Link(Link):
+    def copy(self, *_: Any, **__: Any) -> Any:
+        return self._stream.record_event()
+
+
+class DryRun:
+    """A limit's steps, for graphs that ``compile_without_code`` compiles."""
+
+    def __init__(
+        self,
+        training: Training,
+        limit_bytes: int,
+        host_bytes: int,
+        card_bytes: float = math.inf,
+    ) -> None:
+        self._training, self._kernels = training, EagerKernels()
+        self._storages = _Storages(training.world, card_bytes)
+        link = _Link(_CPU, _Pool(host_bytes, is_pinned=False)) if host_bytes else None
+        equipment = Equipment(self._storages, link)
+        self.controller = Controller(
+            _CPU, lambda _: limit_bytes, False, host_bytes, equip=lambda *_: equipment
+        )
+
+    def _take_step(self) -> None:
+        training, self._kernels.seconds = self._training, 0
+        with (
+            self._storages.counting(),
+            self.controller.step(),
+            training.world.running(),
+        ):
+            with self._kernels:
+                training.passes()
+            training.update()
+
+    def settle(self) -> bool:
+        """Take steps until the plans are final. False if a real one would raise."""
+        own = self.controller
+        while not (own.is_settled or own.unmet) and own.steps < _MOST_STEPS:
+            self._take_step()
+        is_met = not own.unmet and self.peak.nbytes <= own.limits.nbytes
+        return is_met and not self.has_run_out
+
+    def lowest(self) -> Snapshot:
+        """The peak on the leanest plans, which a refusal has shown if there was one."""
+        if not self.controller.unmet:
+            self.controller.measure_leanest()
+            self._take_step()
+        return self.peak
+
+    @property
+    def peak(self) -> Snapshot:
+        """A first step has no optimizer state yet, and a refused one may be the first."""
+        own: Any = self.controller
+        return own.peak_with_state if own.steps == 1 or own.unmet else own.peak
+
+    def status(self) -> Status:
+        return self.controller.status()._replace(peak=self.peak)
+
+    @property
+    def host_to_fit(self) -> int | None:
+        """The host memory with which a refused step would fit."""
+        return self.controller.unmet.host_bytes if self.controller.unmet else None
+
+    @property
+    def has_run_out(self) -> bool:
+        """Whether the card had no block for a tensor, as can happen below the limit."""
+        return self._storages.blocks.has_run_out
+
+    @property
+    def seconds(self) -> float:
+        """Of the last step's passes."""
+        return self._kernels.seconds + self.controller.work.total_seconds
+
+
+class EagerStep(NamedTuple):
+    peak: Snapshot
+    # Of its passes.
+    seconds: float
+
+
+def eager_step(training: Training) -> EagerStep:
+    """The optimizer must have its state."""
+    kernels = EagerKernels()
+    with (storages := _Storages(training.world)).counting():
+        tracker = Tracker(storages, CallLog())
+        with tracker.tracking(), training.world.running():
+            with kernels:
+                training.passes()
+            training.update()
+    return EagerStep(tracker.peak, kernels.seconds)

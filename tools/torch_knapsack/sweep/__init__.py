@@ -1,0 +1,1 @@
+"""``sweep`` and ``demo``, which measure a step under each solver and budget."""

@@ -1,0 +1,1 @@
+"""From what steps did to what the next will do. Nothing here touches a device."""

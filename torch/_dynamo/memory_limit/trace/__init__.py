@@ -1,0 +1,1 @@
+"""What a step did: its calls, its storages and the allocator's figures."""
