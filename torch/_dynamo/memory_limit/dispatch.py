@@ -9,6 +9,7 @@ saves while there is room, and otherwise runs forward again in backward.
 from __future__ import annotations
 
 import functools
+import gc
 import logging
 import weakref
 from collections import Counter
@@ -17,6 +18,7 @@ from typing import Any, Protocol, TYPE_CHECKING
 
 import torch
 from torch._dynamo import compile_scope
+from torch._dynamo.utils import graph_break_reasons
 from torch._guards import CompileContext
 from torch.utils._pytree import tree_leaves
 from .compile.identify import new_graph
@@ -96,6 +98,7 @@ class Dispatcher:
         self._owner: Owner = weakref.proxy(owner)
         self._programs: dict[str, Program] = {}
         self._inference_graphs: Counter[Any] = Counter()
+        self._old_breaks, self._has_garbage = len(graph_break_reasons), False
 
     def _planned(self, graph: Graph, sizes: Sizes) -> GraphPlan | None:
         owner = self._owner
@@ -130,6 +133,9 @@ class Dispatcher:
 
     def run(self, program: Program, args: tuple[Any, ...]) -> Any:
         owner, sizes = self._owner, program.sizes_of(args)
+        if self._has_garbage:
+            self._has_garbage = False
+            gc.collect()
         while not (
             (plan := self._choose(graph := owner.graphs[program.key], sizes))
             and program.has_code_for(plan)
@@ -185,6 +191,8 @@ class Dispatcher:
         program.first = self._compile(program, graph, plan, sizes).uniform
         self._programs[key] = program
         owner.after_trace(program, gm)
+        # Tracing a frame that resumes leaves cycles, which hold the tensors in its locals.
+        self._has_garbage = len(graph_break_reasons) > self._old_breaks
         return program.hand_over(functools.partial(_run, program))
 
     def _compile(
