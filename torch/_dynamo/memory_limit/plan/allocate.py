@@ -68,12 +68,11 @@ class Allocation:
     def stage_plans(
         self, plans: Plans, later: Mapping[StageId, Later] | None = None
     ) -> dict[StageId, StagePlan]:
-        """Each sends what its allowance lets it, from the calls before its later plan."""
-        chosen = {s: StagePlan(x, None, self.offload(s, x)) for s, x in plans.items()}
-        for stage, own in (later or {}).items():
-            plan, _, offload = chosen[stage]
-            chosen[stage] = StagePlan(plan, own, offload.of(own.after_calls))
-        return chosen
+        """Each sends as much as its allowance lets it."""
+        return {
+            stage: StagePlan(plan, (later or {}).get(stage), self.offload(stage, plan))
+            for stage, plan in plans.items()
+        }
 
     def peak_bytes(
         self, plans: Plans, later: Mapping[StageId, Later] | None = None
@@ -119,11 +118,9 @@ class Allocation:
         pairs = zip(self._totals(plans), self._capacities(start))
         return all(total <= capacity for total, capacity in pairs)
 
-    def least_offloads(
-        self, plans: Plans, later: Mapping[StageId, Later]
-    ) -> dict[StageId, Offload]:
+    def least_offloads(self, plans: Plans) -> dict[StageId, Offload]:
         """Those of as few calls as ``plans`` need. The newest are the first to stay."""
-        chosen, capacities = self.stage_plans(plans, later), self._capacities(plans)
+        chosen, capacities = self.stage_plans(plans), self._capacities(plans)
 
         def sending(stage: StageId, calls: int) -> dict[StageId, StagePlan]:
             own = chosen[stage]

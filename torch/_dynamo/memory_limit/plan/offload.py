@@ -45,9 +45,7 @@ class Offload(NamedTuple):
         return self.total_bytes // max(self.call_bytes, 1)
 
     def of(self, calls: int) -> Offload:
-        """The part of it that at most so many calls send."""
-        if not (calls := min(calls, self.calls)):
-            return Offload()
+        """The part of it that so many calls send."""
         seconds = calls * self.seconds / self.calls
         return self._replace(total_bytes=calls * self.call_bytes, seconds=seconds)
 

@@ -126,25 +126,16 @@ class Planner:
         trace, found = self._trace, []
 
         def note(plans: Plans, handicap: float = 0) -> tuple[int, float]:
-            """What is sent may make room for these, or for the last calls' faster plans."""
-            own, allowed = self._trace_for(plans), self._allowances
-            for later in ({}, self._for_later_calls(plans, own)):
-                self._allowances = allowed
-                self._allowances = self._allocation(own).least_offloads(plans, later)
-                allocation = self._allocation(own)
-                over_bytes = (
-                    allocation.peak_bytes(plans, later) - allocation.capacity_bytes
-                )
-                cost = allocation.cost(plans) - allocation.gain(plans, later) + handicap
-                rank = max(over_bytes, 0), cost
-                found.append((rank, plans, self._trace, self._allowances))
-            return min(found[-1][0], found[-2][0])
+            own = self._trace_for(plans)
+            self._allowances = self._allocation(own).least_offloads(plans)
+            allocation = self._allocation(own)
+            over_bytes = allocation.peak_bytes(plans) - allocation.capacity_bytes
+            rank = max(over_bytes, 0), allocation.cost(plans) + handicap
+            found.append((rank, plans, self._trace, self._allowances))
+            return rank
 
         if self._have_run and self.current_fits():
-            allocation = self._allocation()
-            cost = allocation.cost(self._current) - self._least_gain
-            if self.current_fits(with_later=True):
-                cost -= allocation.gain(self._current, self._later)
+            cost = self._allocation().cost(self._current) - self._least_gain
             found.append(((0, cost), self._current, trace, self._allowances))
         fastest = {stage: self._frontier(stage)[0] for stage in self._keys}
         self._allowances = {}
@@ -354,6 +345,8 @@ class Planner:
                 plans[stage].cost
                 and allocation.most_pending(stage) > 1
                 and not graph.has_checkpoints
+                # Two plans' tensors that come and go fragment more than the second gains.
+                and not allocation.offload(stage, plans[stage]).total_bytes
                 and allocation.peak_bytes(plans, chosen) < allocation.capacity_bytes
             ):
 
