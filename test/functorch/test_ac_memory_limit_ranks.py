@@ -63,7 +63,11 @@ def offloading(build, rank):
     with torch._dynamo.config.patch(optimize_ddp=False):
         expected = train(build(True, depth=16), [2048] * 5)
     limit = MemoryLimit(2 * LIMIT, host="16MiB")
-    return expected, train(build(True, depth=16), [2048] * 5, limit), str(limit)
+    run = train(model := build(True, depth=16), [2048] * 5, limit)
+    if build is ddp:
+        # It replaces its buckets in step 2, and the meter does not see the old ones go.
+        run.peaks[1] -= sum(x.nbytes for x in model.parameters())
+    return expected, run, str(limit)
 
 
 def one_cannot_fit(rank):

@@ -43,7 +43,7 @@ STEPS = 4
 @instantiate_parametrized_tests
 class TestManual(MemoryLimitTestCase):
     def test_readme_starts_with_examples_that_are_run(self):
-        self.assertEqual(examples("README.md")[:2], [EXAMPLES[0], EXAMPLES[5]])
+        self.assertEqual(examples("README.md")[:2], [EXAMPLES[5], EXAMPLES[0]])
 
     @slowTest
     def test_example_of_estimate_fits(self):
