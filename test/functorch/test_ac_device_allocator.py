@@ -45,6 +45,20 @@ class TestAllocator(MemoryLimitTestCase):
         self.assertTrue(limit.settled)
         self.assertLess(row(limit, "left for the allocator"), 0.4 * GiB)
 
+    def test_a_shorter_batchs_blocks_are_given_back_for_a_longer_one(self, device):
+        model, limit = Model(depth=24).to(device), MemoryLimit(3 * GiB)
+        for layer in model.layers:
+            layer.compile(backend="aot_eager", dynamic=True)
+        while not limit.settled:
+            self.step(model, limit, 2**16)
+        left_bytes = row(limit, "left for the allocator")
+        torch.cuda.empty_cache()
+        for sixteenths in (12, 14, 16, 9, 15, 16):
+            torch.cuda.reset_peak_memory_stats()
+            self.step(model, limit, 2**12 * sixteenths)
+            self.assertLessEqual(torch.cuda.max_memory_reserved(), 3 * GiB)
+        self.assertEqual(row(limit, "left for the allocator"), left_bytes)
+
     def test_blocks_that_no_plan_can_spare_are_given_back_in_every_step(self, device):
         model, limit = Model(depth=1).to(device), MemoryLimit(GiB)
         model.compile(backend="aot_eager")

@@ -1,6 +1,7 @@
 # Owner(s): ["module: functorch"]
 import contextlib
 import itertools
+import unittest
 import weakref
 from collections import Counter, defaultdict
 from unittest import mock
@@ -9,6 +10,8 @@ from ac_common import needs_values
 from ac_common_limit import MemoryLimitTestCase, Model, train
 
 import torch
+from torch._dynamo.memory_limit.host.fetch import Fetcher
+from torch._dynamo.memory_limit.host.homes import can_move, Transfer
 from torch._dynamo.memory_limit.host.link import Link, Slot
 from torch._dynamo.memory_limit.host.pool import HostPool
 from torch._functorch import config
@@ -122,7 +125,7 @@ class Races(TorchDispatchMode):
         clock[stream] += 1
         for values, writes in ((args, False), (result, True)):
             for x in tree_leaves(values):
-                if type(x) is torch.Tensor and x.numel():
+                if type(x) in (torch.Tensor, torch.nn.Parameter) and x.numel():
                     last = sum((n - 1) * step for n, step in zip(x.shape, x.stride()))
                     start = x.data_ptr()
                     stop = start + (last + 1) * x.itemsize
@@ -144,13 +147,13 @@ class Races(TorchDispatchMode):
                     self.found.append((other, name))
 
 
-def skipping_the_wait_in(method):
+def skipping_the_wait_in(method, owner=Slot):
     def skip(*args):
         with mock.patch.object(torch.cuda.Stream, "wait_event"):
             return real(*args)
 
-    real = getattr(Slot, method)
-    return mock.patch.object(Slot, method, skip)
+    real = getattr(owner, method)
+    return mock.patch.object(owner, method, skip)
 
 
 class TestOffload(MemoryLimitTestCase):
@@ -285,7 +288,96 @@ class TestOffload(MemoryLimitTestCase):
         self.assertEqual(torch.cuda.get_rng_state(), state)
 
 
+@unittest.skipUnless(can_move(torch.device("cuda")), "storages cannot be swapped")
+class TestStateOnTheHost(MemoryLimitTestCase):
+    """The weights take 768 MiB, and with gradients and Adam's state 3 GiB."""
+
+    def job(self, limit, device, **options):
+        model = Model(width=1024, depth=24)
+        model = limit.place(model) if limit else model.to(device)
+        for layer in model.layers:
+            layer.compile(backend="aot_eager")
+        optimizer = torch.optim.AdamW(model.parameters(), **options)
+
+        def update():
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+
+        return (
+            model,
+            optimizer,
+            lambda steps: train(model, [256] * steps, limit, 2, update),
+        )
+
+    @config.patch(activation_memory_tiling=False)
+    @parametrize("fused", [False, True])
+    @needs_values
+    def test_weights_are_the_same_to_the_bit(self, device, fused):
+        def weights(limit):
+            model, _, steps = self.job(limit, device, fused=fused or None)
+            steps(5)
+            return [x.detach().cpu() for x in model.parameters()]
+
+        expected = weights(None)
+        found = weights(MemoryLimit("640MiB", host="4GiB"))
+        self.assertEqual(found, expected, atol=0, rtol=0)
+
+    @slowTest
+    @config.patch(activation_memory_tiling=False)
+    def test_both_limits_hold_also_when_the_optimizers_state_is_loaded(self, device):
+        def loaded():
+            _, optimizer, steps = self.job(MemoryLimit(nbytes, host="4GiB"), device)
+            saved = optimizer.state_dict()
+            for number, x in enumerate(optimizer.param_groups[0]["params"]):
+                zeros = torch.zeros(()).expand(x.shape)
+                saved["state"][number] = {
+                    "step": torch.ones(()),
+                    **dict.fromkeys(("exp_avg", "exp_avg_sq"), zeros),
+                }
+            optimizer.load_state_dict(saved)
+            return steps
+
+        nbytes = 640 * 2**20
+        torch.cuda.reset_peak_memory_stats()
+        torch.cuda.reset_peak_host_memory_stats()
+        steps = loaded()
+        for _ in range(5):
+            self.assertLessEqual(torch.cuda.max_memory_reserved(), nbytes)
+            steps(1)
+        pinned_bytes = torch.cuda.host_memory_stats()["allocated_bytes.peak"]
+        self.assertTrue(2 * GiB < pinned_bytes <= 4 * GiB, pinned_bytes)
+
+    @slowTest
+    @config.patch(activation_memory_tiling=False)
+    @parametrize("on_another_stream", [False, True])
+    def test_every_copy_is_ordered_and_each_wait_is_needed(
+        self, device, on_another_stream
+    ):
+        def races():
+            torch.cuda.synchronize()
+            with (found := Races()).watching():
+                steps(1)
+            self.assertGreater(found.copies, 24)
+            return found.found
+
+        with torch.cuda.Stream() if on_another_stream else contextlib.nullcontext():
+            limit = MemoryLimit("640MiB", host="4GiB")
+            *_, steps = self.job(limit, device, fused=True)
+            while not limit.settled:
+                steps(1)
+            self.assertEqual(races(), [])
+            for owner, method in (
+                (Fetcher, "begin"),
+                (Transfer, "start"),
+                (Transfer, "wait"),
+            ):
+                with self.subTest(method), skipping_the_wait_in(method, owner):
+                    self.assertTrue(races())
+
+
 instantiate_device_type_tests(TestOffload, globals(), only_for="cuda")
+instantiate_device_type_tests(TestStateOnTheHost, globals(), only_for="cuda")
 
 
 if __name__ == "__main__":

@@ -107,10 +107,10 @@ class TestShare(MemoryLimitTestCase):
 
 class TestPinning(MemoryLimitTestCase):
     def run_with_slabs(self, count, nbytes):
-        def new_slab(pool, real=HostPool._new_slab):
-            if pool.held_bytes >= count * MiB:
+        def new_slab(pool, size, real=HostPool._new_slab):
+            if pool.taken_bytes >= count * MiB:
                 raise torch.OutOfMemoryError("CUDA error: out of memory\nSearch for it")
-            return real(pool)
+            return real(pool, size)
 
         model = Model(depth=12)
         for layer in model.layers:

@@ -67,7 +67,7 @@ class TestOffload(MemoryLimitTestCase):
     @parametrize("batches", [1, 2])
     def test_gradients_are_the_same_to_the_bit(self, per_layer, batches):
         def gradients(limit):
-            model, found = compiled(per_layer, depth=10 if per_layer else 8), []
+            model, found = compiled(per_layer, depth=10), []
 
             def update():
                 found.append([x.grad for x in model.parameters()])
@@ -81,6 +81,16 @@ class TestOffload(MemoryLimitTestCase):
         self.assertTrue(found == expected)
         self.assertLessEqual(max(peaks), 6 * MiB)
         self.assertGreaterEqual(row(limit, "offloaded at once"), MiB / 2)
+
+    @config.patch(activation_memory_tiling=False)
+    def test_a_lean_plan_that_fits_is_left_for_one_that_recomputes_less(self):
+        # The lean plan fits unaided. Half of its recomputation goes for one input sent.
+        limit = MemoryLimit(6 * MiB, host="64MiB")
+        self.assertLessEqual(
+            max(train(compiled(False), [LENGTH] * 4, limit).peaks), 6 * MiB
+        )
+        recomputed = re.search(r"Model.forward \[.* (\d+)% ", str(limit))[1]
+        self.assertLess(int(recomputed), 60)
 
     @slowTest
     @config.patch(activation_memory_tiling=False)

@@ -8,6 +8,7 @@ from ac_common_peak import trace_problem, WORKLOADS
 from torch._dynamo.memory_limit.plan.frontiers import Frontiers, Key, NeedsCompile
 from torch._dynamo.memory_limit.plan.graphs import Graph, Stage
 from torch._dynamo.memory_limit.plan.limits import Limits
+from torch._dynamo.memory_limit.plan.placement import Placement
 from torch._dynamo.memory_limit.plan.planner import Planner
 from torch._dynamo.memory_limit.plan.predict import Work
 from torch._dynamo.memory_limit.plan.step_plan import GraphPlan, StepPlan
@@ -43,9 +44,8 @@ class TestPlanner(BudgetTestCase):
         )
 
     def outcome(self, limits):
-        return Planner([self.graph], self.last, self.frontiers, TRACE, limits).plan(
-            True
-        )
+        given = [self.graph], self.last, self.frontiers, TRACE, limits, Placement()
+        return Planner(*given).plan(True)
 
     def plan(self, limit_bytes):
         self.last, _, peak_bytes = self.outcome(Limits(DeviceSpec("cpu"), limit_bytes))

@@ -17,6 +17,7 @@ from activation_benchmark.measure import peak_bytes
 import torch
 import torch.distributed as dist
 from torch._dynamo.memory_limit.host import machine
+from torch._dynamo.memory_limit.host.homes import can_move
 from torch._functorch import config
 from torch._functorch._activation_checkpointing.summary import format_bytes
 from torch.distributed._functional_collectives import all_reduce
@@ -68,6 +69,23 @@ def offloading(build, rank):
         # It replaces its buckets in step 2, and the meter does not see the old ones go.
         run.peaks[1] -= sum(x.nbytes for x in model.parameters())
     return expected, run, str(limit)
+
+
+@config.patch(activation_memory_tiling=False)
+def placed(rank):
+    """Return whether the weights are those without a limit, and the limit's table."""
+
+    def weights(limit):
+        model = Model(width=128, depth=6)
+        model = DistributedDataParallel(limit.place(model) if limit else model)
+        for layer in model.module.layers:
+            layer.compile(backend="aot_eager")
+        train(model, [(64, 48)[rank]] * 5, limit, batches=2)
+        return [x.detach().clone().numpy().tobytes() for x in model.parameters()]
+
+    # DDP keeps 3.1 MiB of buckets on the device.
+    limit = MemoryLimit(7 * 2**20, "cpu", host="32MiB")
+    return weights(None) == weights(limit), str(limit)
 
 
 def one_cannot_fit(rank):
@@ -248,6 +266,14 @@ class TestRanks(TestCase):
         self.assertEqual(orders, others)
         self.assertGreater(len(orders[-1]), 6)
         self.assertLess(max(errors + more_errors), 1e-4)
+
+    @slowTest
+    @unittest.skipUnless(can_move(torch.device("cpu")), "storages cannot be swapped")
+    def test_ddp_trains_a_model_that_lives_on_the_host_to_the_bit(self):
+        for result in on_two_ranks(placed=placed):
+            is_same, table = result["placed"]
+            self.assertTrue(is_same)
+            self.assertRegex(table, "(?s)weights on the host.*gradients on the host")
 
     @slowTest
     def test_two_processes(self):

@@ -35,7 +35,7 @@ def examples(page):
 
 
 (OF_ESTIMATE,) = examples("docs/estimate.md")
-EXAMPLES = examples("docs/fitting.md")
+EXAMPLES = examples("docs/fitting.md") + examples("docs/larger.md")
 # Two are measured, and then the plans are chosen and checked.
 STEPS = 4
 

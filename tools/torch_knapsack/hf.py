@@ -15,7 +15,7 @@ from torch_knapsack.trainers.ddp import inside_ddp
 from torch_knapsack.trainers.largest import first_shape, largest_batch
 from torch_knapsack.trainers.planned import PlannedModel
 from torch_knapsack.trainers.shadow import replaced
-from torch_knapsack.trainers.steps import LimitedSteps
+from torch_knapsack.trainers.steps import as_limit, LimitedSteps
 from torch_knapsack.trainers.trl_head import check_head, is_trls, plain_head
 from torch_knapsack.versions import check_libraries_of, check_version
 
@@ -28,7 +28,7 @@ check_version("accelerate")
 
 def limit_memory(
     trainer: Trainer,
-    limit: int | float | str,
+    limit: MemoryLimit | int | float | str,
     device: torch.device | str | None = None,
     *,
     strict: bool = True,
@@ -37,7 +37,7 @@ def limit_memory(
     """
     Run each of the trainer's optimizer steps under a limit, which is returned.
 
-    Call it before ``trainer.train()``. The arguments are those of ``MemoryLimit``. The
+    Call it before ``trainer.train()``. It takes a ``MemoryLimit``, or the arguments of one. The
     model is compiled by layer, with the trainer's ``torch_compile_backend`` if it has one,
     and the limit takes the place of its gradient checkpointing. An evaluation keeps the
     limit too, unless it keeps whole logits. Saving sees the model as it was.
@@ -59,9 +59,7 @@ def limit_memory(
             "limit_memory does not work with DataParallel, which Trainer uses when one "
             "process sees several GPUs. Start it with torchrun, or set CUDA_VISIBLE_DEVICES."
         )
-    memory_limit = MemoryLimit(
-        limit, device or trainer.args.device, strict=strict, host=host
-    )
+    memory_limit = as_limit(limit, device, strict, host, trainer.args.device)
     steps = LimitedSteps(memory_limit, trainer.is_local_process_zero())
     for callback in trainer.callback_handler.callbacks:
         if isinstance(callback, _Limiter):

@@ -12,7 +12,7 @@ from torch.utils.memory_limit import MemoryLimit
 from torch_knapsack.trainers.deferred import resolved
 from torch_knapsack.trainers.planned import PlannedModel
 from torch_knapsack.trainers.shadow import replaced
-from torch_knapsack.trainers.steps import LimitedSteps
+from torch_knapsack.trainers.steps import as_limit, LimitedSteps
 from torch_knapsack.versions import check_libraries_of
 
 
@@ -44,20 +44,20 @@ class _Log:
 class LimitMemory(*_CALLBACKS):  # pyrefly: ignore [invalid-inheritance]
     """
     Runs ``training_step``, ``validation_step`` and ``test_step`` under a limit, with the
-    model compiled by layer. ``backend`` is ``torch.compile``'s, and the other arguments are those of
-    ``MemoryLimit``, which is the attribute ``limit``.
+    model compiled by layer. It takes a ``MemoryLimit``, or the arguments of one, which is
+    then the attribute ``limit``. ``backend`` is ``torch.compile``'s.
     """
 
     def __init__(
         self,
-        limit: int | float | str,
+        limit: MemoryLimit | int | float | str,
         device: torch.device | str | None = None,
         *,
         strict: bool = True,
         host: int | float | str | None = None,
         backend: str = "inductor",
     ) -> None:
-        self.limit = MemoryLimit(limit, device, strict=strict, host=host)
+        self.limit = as_limit(limit, device, strict, host)
         self._backend = backend
         self._installed = contextlib.ExitStack()
 

@@ -3,27 +3,44 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
 import warnings
-from typing import Any
+import weakref
+from typing import Any, TypeVar
 from typing_extensions import Self
 
 import torch
 from torch._dynamo import compile_scope
 from torch._dynamo.memory_limit import report
 from torch._dynamo.memory_limit.compile.support import check_device
-from torch._dynamo.memory_limit.controller import Controller
+from torch._dynamo.memory_limit.controller import Controller, Equipment
 from torch._dynamo.memory_limit.host import machine
+from torch._dynamo.memory_limit.host.arena import Arena, host_for_state
+from torch._dynamo.memory_limit.host.homes import can_move, Mover
 from torch._dynamo.memory_limit.host.peers import Peers
+from torch._dynamo.memory_limit.host.place import (
+    bytes_to_place,
+    bytes_to_send,
+    keep_loaded_state,
+    place,
+)
+from torch._dynamo.memory_limit.host.pool import HostPool
 from torch._dynamo.memory_limit.misuse import FirstSteps
+from torch._dynamo.memory_limit.plan.limits import Limits
+from torch._dynamo.memory_limit.plan.placement import HOST_SLACK
 from torch._dynamo.memory_limit.trace import allocator
+from torch._functorch._activation_checkpointing.device import describe_device
 from torch._functorch._activation_checkpointing.peak_limit import parse_bytes
+from torch.optim.optimizer import _state_load_hooks
 
 
 __all__ = ["MemoryLimit"]
 
 # No step fits in so few bytes, so a number up to this lacks its unit.
 _MOST_WITHOUT_UNIT = 1024
+
+_Module = TypeVar("_Module", bound=torch.nn.Module)
 
 _first_steps = FirstSteps()
 
@@ -73,8 +90,9 @@ class MemoryLimit:
         strict (bool, optional): if ``False``, a limit that cannot be met gives a
             warning in place of :class:`torch.OutOfMemoryError`. Default: ``True``.
         host (int or str, optional): the pinned host memory in which this process may keep
-            saved tensors until backward: bytes, a size, or a share of what the machine,
-            container or job has, which its ranks divide. Default: nothing is offloaded.
+            saved tensors, weights, gradients and optimizer state: bytes, a size, or a
+            share of what the machine, container or job has, which its ranks divide.
+            Default: nothing is offloaded.
 
     Example::
 
@@ -110,6 +128,7 @@ class MemoryLimit:
         # An empty tensor gives "cuda" its index.
         self._device = None if device is None else torch.empty(0, device=device).device
         self._controller: Controller | None = None
+        self._arena: Arena | None = None
         self._step: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
 
     @property
@@ -135,6 +154,63 @@ class MemoryLimit:
         total_bytes = machine.total_bytes() if is_cpu else allocator.total_bytes(device)
         return int(self._share * total_bytes)
 
+    def _equip(self, device: torch.device, host_bytes: int) -> Equipment:
+        """What lives on the host stays there, and counts, for the next controller too."""
+        if self._arena is None or self._arena.device != device:
+            self._arena = Arena(HostPool(host_bytes, device.type != "cpu"), device)
+        self._arena.pool.keep_to(host_bytes)
+        return Equipment.around(self._arena)
+
+    def place(self, model: _Module) -> _Module:
+        r"""Move ``model`` to the limit's device, as ``model.to(device)`` does, and return it.
+
+        Weights for which the device has no room go to host memory. They are the device's
+        tensors all the same, so the model is used, saved and loaded as any other. The
+        steps then decide what lives where.
+
+        Raises:
+            torch.OutOfMemoryError: if both limits together cannot hold the weights.
+                Nothing has moved then.
+        """
+        if not isinstance(model, torch.nn.Module):
+            raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")
+        if self._device is None:
+            kind = torch.accelerator.current_accelerator(check_available=True) or "cpu"
+            self._device = torch.empty(0, device=kind).device
+            check_device(self._device)
+        device = self._device
+        host_bytes = machine.host_bytes(*self._host_size, None) if self._host else 0
+        storages, link, arena = self._equip(device, host_bytes)
+        limits = Limits(describe_device(device), self._bytes_on(device), host_bytes)
+        nbytes, room_bytes = bytes_to_place(model), limits.nbytes
+        if stats := storages.allocator.statistics():
+            room_bytes += bytes_to_place(model, device) - stats.allocated_bytes
+        free_bytes = int(arena.free_bytes / HOST_SLACK) if arena else 0
+        if nbytes > room_bytes + free_bytes:
+            if not can_move(device):
+                raise NotImplementedError(
+                    f"MemoryLimit: {device} has no room for these weights. Keeping some on "
+                    "the host needs CUDA, and PyTorch 2.13 or later."
+                )
+            needed_bytes = host_for_state(nbytes) + (
+                host_bytes - arena.free_bytes if arena else 0
+            )
+            raise torch.OutOfMemoryError(
+                report.state_refusal(
+                    device, limits, nbytes, needed_bytes, "the weights"
+                )
+            )
+        if not (link and arena):
+            return model.to(device)
+        mover = Mover(link, arena)
+        place(model, mover, bytes_to_send(nbytes, room_bytes, free_bytes))
+        key = id(self)
+        _state_load_hooks[key] = functools.partial(
+            keep_loaded_state, mover, limits.nbytes
+        )
+        weakref.finalize(self, _state_load_hooks.pop, key, None)
+        return model
+
     @torch.compiler.disable
     def __enter__(self) -> Self:
         if compile_scope.active is not None:
@@ -146,7 +222,12 @@ class MemoryLimit:
                 machine.host_bytes(*self._host_size, peers) if self._host else 0
             )
             self._controller = Controller(
-                self._device, self._bytes_on, self._strict, host_bytes, peers
+                self._device,
+                self._bytes_on,
+                self._strict,
+                host_bytes,
+                self._equip,
+                peers,
             )
         self._step = self._controller.step()
         self._step.__enter__()

@@ -4,6 +4,7 @@
     python run.py check --device cuda
     python run.py finetune
     python run.py gpu-time
+    python run.py large llama-8b --host 64GiB
     python run.py longest --memory 80GB --host 160GiB
     python run.py loop --only whole ddp
     python run.py planning --stock-partitioners unpatched/partitioners.py
@@ -21,6 +22,7 @@ import check
 import finetune
 import gpu_time
 import harness
+import large
 import longest
 import loop
 import planning
@@ -36,6 +38,7 @@ def main(argv: list[str]) -> int:
         "check": check.main,
         "finetune": finetune.main,
         "gpu-time": gpu_time.main,
+        "large": large.main,
         "longest": longest.main,
         "loop": loop.main,
         "planning": planning.main,

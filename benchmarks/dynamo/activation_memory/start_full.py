@@ -5,6 +5,7 @@ Without a limit, each layer is under plain torch.compile, with the library's che
 """
 
 import contextlib
+import functools
 import os
 import random
 import tempfile
@@ -95,38 +96,55 @@ def sft(layers: int | None, steps: int, limit: str | None) -> Start:
         return _timed(trainer.train, memory_limit)
 
 
-def flux(layers: int | None, steps: int, limit: str | None) -> Start:
-    """A plain loop over buckets of images. A third of the layers have two streams."""
+def flux_lora(layers: int | None, device: str) -> Any:
+    """Its weights are not initialized. A third of the layers have two streams."""
     import diffusers
     import peft
-
-    from torch.utils.memory_limit import MemoryLimit
-    from torch_knapsack.by_layer import LossByLayer
 
     double = (layers := layers or 57) // 3
     with torch.device("meta"):
         model: Any = diffusers.FluxTransformer2DModel(
             num_layers=double, num_single_layers=layers - double
         )
-    model = model.bfloat16().to_empty(device="cuda").requires_grad_(False)
+    model = model.bfloat16().to_empty(device=device).requires_grad_(False)
     targets = ["to_q", "to_k", "to_v", "to_out.0"]
     model.add_adapter(peft.LoraConfig(r=16, target_modules=targets))
+    return model
+
+
+def flux_batch(tokens: int) -> dict[str, torch.Tensor]:
+    shapes = {
+        "hidden_states": (1, tokens, 64),
+        "encoder_hidden_states": (1, 512, 4096),
+        "pooled_projections": (1, 768),
+        "timestep": (1,),
+        "img_ids": (tokens, 3),
+        "txt_ids": (512, 3),
+    }
+    zeros = functools.partial(torch.zeros, dtype=torch.bfloat16, device="cuda")
+    return {name: zeros(shape) for name, shape in shapes.items()}
+
+
+def flux_error(output: Any) -> torch.Tensor:
+    return output.sample.float().square().mean()
+
+
+def flux(layers: int | None, steps: int, limit: str | None) -> Start:
+    """A plain loop over buckets of images."""
+    from torch.utils.memory_limit import MemoryLimit
+    from torch_knapsack.by_layer import LossByLayer
+
+    model = flux_lora(layers, "cuda")
     trained = (x for x in model.parameters() if x.requires_grad)
     optimizer = torch.optim.AdamW(trained, fused=True)
 
-    def error(output: Any) -> torch.Tensor:
-        return output.sample.float().square().mean()
-
     def plain_loss(**batch: Any) -> torch.Tensor:
-        return error(model(**batch))
-
-    def zeros(*shape: int) -> torch.Tensor:
-        return torch.zeros(shape, dtype=torch.bfloat16, device="cuda")
+        return flux_error(model(**batch))
 
     counts = [height * width // 256 for height, width in _BUCKETS]
     memory_limit, loss_of = limit and MemoryLimit(limit), plain_loss
     if limit:
-        loss_of = LossByLayer(model, error, largest=(1, max(counts), 64))
+        loss_of = LossByLayer(model, flux_error, largest=(1, max(counts), 64))
     else:
         model.enable_gradient_checkpointing()
         for layer in (*model.transformer_blocks, *model.single_transformer_blocks):
@@ -136,14 +154,7 @@ def flux(layers: int | None, steps: int, limit: str | None) -> Start:
         for step in range(steps):
             tokens = counts[step % len(counts)]
             with memory_limit or contextlib.nullcontext():
-                loss_of(
-                    hidden_states=zeros(1, tokens, 64),
-                    encoder_hidden_states=zeros(1, 512, 4096),
-                    pooled_projections=zeros(1, 768),
-                    timestep=zeros(1),
-                    img_ids=zeros(tokens, 3),
-                    txt_ids=zeros(512, 3),
-                ).backward()
+                loss_of(**flux_batch(tokens)).backward()
                 optimizer.step()
                 optimizer.zero_grad()
 

@@ -5,12 +5,27 @@ import sys
 import threading
 from collections.abc import Iterator
 
+import torch
 from torch.utils.memory_limit import MemoryLimit
 from .shadow import replaced
 
 
 # A step that has taken so many seconds explains itself.
 _PATIENCE = 5.0
+
+
+def as_limit(
+    limit: MemoryLimit | int | float | str,
+    device: torch.device | str | None,
+    strict: bool,
+    host: int | float | str | None,
+    default_device: torch.device | None = None,
+) -> MemoryLimit:
+    if not isinstance(limit, MemoryLimit):
+        return MemoryLimit(limit, device or default_device, strict=strict, host=host)
+    if device or host or not strict:
+        raise TypeError(f"give device, strict and host to {limit!r}, and not beside it")
+    return limit
 
 
 class LimitedSteps(contextlib.ExitStack):

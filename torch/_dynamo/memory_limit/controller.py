@@ -23,25 +23,31 @@ from . import report
 from .compile import stored
 from .compile.support import check_device
 from .dispatch import Dispatcher
+from .host.arena import Arena, host_for_state
+from .host.census import Census, USES
+from .host.homes import can_move
+from .host.keeper import Keeper
 from .host.link import Link
-from .host.pool import host_bytes_for, HostPool
+from .host.pool import host_bytes_for
 from .misuse import update_counter
 from .plan import learn
+from .plan.arrange import arrange
 from .plan.eager import with_measured
 from .plan.frontiers import Frontiers, NeedsCompile
 from .plan.guess import Outlook
 from .plan.limits import Held, Limits, MARGIN
 from .plan.offload import host_for_layers
+from .plan.placement import HOST_SLACK, Inventory
 from .plan.planner import Planner
 from .plan.predict import Work
 from .plan.step_plan import StepPlan
 from .schedule import Baseline, Schedule, State
 from .step import Step
-from .trace.allocator import Allocator, fullest_device
+from .trace.allocator import Allocator, fullest_device, LargestBlocks
 from .trace.calls import CallLog, has_saved_tensors_hooks
 from .trace.causes import largest_output
 from .trace.op_memory import OpMemory
-from .trace.points import Trace, volume
+from .trace.points import Away, Trace, volume
 from .trace.room import Room
 from .trace.storages import LASTING, LiveStorages, Snapshot, Use
 from .trace.tracker import Tracker
@@ -58,6 +64,7 @@ if TYPE_CHECKING:
     from .trace.allocator import Statistics
     from .trace.calls import Situation
     from .trace.causes import WholeTensor
+    from .trace.points import Sizes
 
     # The allocator's, before and after a step.
     Stats = tuple[Statistics, Statistics]
@@ -77,12 +84,15 @@ class Equipment(NamedTuple):
     # With their allocator.
     storages: LiveStorages
     link: Link | None
+    # Without it, weights, gradients and optimizer state stay on the device.
+    arena: Arena | None = None
 
     @classmethod
-    def of(cls, device: torch.device, host_bytes: int) -> Equipment:
-        pool = HostPool(host_bytes, is_pinned=device.type != "cpu")
-        link = Link(device, pool) if host_bytes else None
-        return cls(LiveStorages(device, Allocator(device)), link)
+    def around(cls, arena: Arena) -> Equipment:
+        device, pool = arena.device, arena.pool
+        link = Link(device, pool) if pool.capacity_bytes else None
+        storages = LiveStorages(device, Allocator(device))
+        return cls(storages, link, arena if link and can_move(device) else None)
 
 
 class Controller:
@@ -95,9 +105,9 @@ class Controller:
         device: torch.device | None,
         bytes_on: Callable[[torch.device], int],
         strict: bool,
-        host_bytes: int = 0,
+        host_bytes: int,
+        equip: Callable[[torch.device, int], Equipment],
         peers: Peers | None = None,
-        equip: Callable[[torch.device, int], Equipment] = Equipment.of,
     ) -> None:
         self._bytes_on, self._equip, self._asked_host_bytes = (
             bytes_on,
@@ -132,9 +142,12 @@ class Controller:
     def _move_to(self, device: torch.device) -> None:
         check_device(device)
         self.device, self._ops = device, OpMemory(device)
-        self._storages, self._link = self._equip(device, self._asked_host_bytes)
+        self._storages, self._link, arena = self._equip(device, self._asked_host_bytes)
         self._allocator = self._storages.allocator
+        self._blocks = LargestBlocks(self._allocator)
         self._storages.scan_heap()
+        link = self._link
+        self._keeper = Keeper(link, arena, self._storages) if link and arena else None
         host_bytes = self._link.pool.capacity_bytes if self._link else 0
         self.limits = Limits(
             describe_device(device), self._bytes_on(device), host_bytes
@@ -143,9 +156,11 @@ class Controller:
 
     @contextlib.contextmanager
     def step(self) -> Iterator[None]:
-        before = self._allocator.statistics()
         if self.schedule.state is State.WATCH:
-            self._look_before(before)
+            self._look_before(self._allocator.statistics())
+        if self._keeper and self.schedule.state is not State.WATCH:
+            self._place(self._keeper)
+        before = self._allocator.statistics()
         step = self.running = self._begin()
         if self._peers:
             self._peers.begin_step(may_refuse=self._strict and step.tracker is not None)
@@ -207,7 +222,8 @@ class Controller:
             list(self._outputs.values()),
             self._largest_eager,
             self._asked_host_bytes,
-            self._link.pool.held_bytes if self._link else 0,
+            self._link.pool.taken_bytes if self._link else 0,
+            self._storages.away,
         )
 
     def _note(self, topic: str, message: str) -> None:
@@ -251,7 +267,8 @@ class Controller:
 
     def _planner(self, trace: Trace | None = None) -> Planner:
         graphs, trace = self.trained_graphs, trace or self.trace
-        return Planner(graphs, self.plan, self.frontiers, trace, self.limits)
+        known = self.plan, self.frontiers, trace, self.limits
+        return Planner(graphs, *known, self.plan.placement)
 
     def _store(self, key: str) -> None:
         stored.store(self.graphs[key], self.plan, self.frontiers.known, self._asked)
@@ -274,10 +291,29 @@ class Controller:
         if has_grown or is_due or self.schedule.needs_ceiling:
             self.schedule = self.schedule.checking(1, is_routine=not has_grown)
 
+    def _place(self, keeper: Keeper) -> None:
+        if self.schedule.state is State.CHECK:
+            return keeper.keep_to(self.plan.placement)
+        nbytes, limits = keeper.survey(self.limits), self.limits
+        if self._strict and nbytes > limits.nbytes + limits.host_bytes:
+            self.has_refused = True
+            refusal = report.state_refusal(
+                self.device, limits, nbytes, host_for_state(nbytes)
+            )
+            raise torch.OutOfMemoryError(f"{refusal}\n{as_out_of_memory(self.device)}")
+
+    def _keep_state(self, step: Step) -> None:
+        if self._keeper:
+            is_measured = self.schedule.state is State.MEASURE
+            keeping = self._keeper.step(
+                step.tracker, self.limits, self.plan.placement, is_measured
+            )
+            self._in_step.enter_context(keeping)
+
     def _begin(self) -> Step:
         log, state = CallLog(), self.schedule.state
         if state is State.WATCH:
-            return Step(log, None, self._link)
+            return Step(log, None, self._link, self._keeper)
         old_capacity = self._capacity_bytes
         if state is State.MEASURE or self.schedule.plans_are_new:
             self._allocator.release_cache()
@@ -293,7 +329,7 @@ class Controller:
             self.schedule = self.schedule.measuring()
         if abs(grown_bytes) > self.limits.margin_bytes:
             self.schedule = replace(self.schedule, peak_is_old=True)
-        return Step(log, tracker, self._link)
+        return Step(log, tracker, self._link, self._keeper)
 
     def _keep_to_device(self) -> None:
         """Libraries take memory as they load, so each tracked step asks again."""
@@ -318,6 +354,7 @@ class Controller:
     @contextlib.contextmanager
     def _in_force(self, step: Step) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
+            self._in_step = stack
             # Each rank compiles at times of its own, which the user cannot foresee.
             if dynamo_config.enable_compiler_collectives:
                 stack.enter_context(
@@ -326,6 +363,7 @@ class Controller:
             if step.tracker:
                 stack.enter_context(dynamo_config.patch(error_on_recompile=False))
                 stack.enter_context(step.tracker.tracking())
+            self._keep_state(step)
             if not self.steps:
                 stack.enter_context(register_optimizer_step_post_hook(update_counter()))
             stack.enter_context(tuning_memory.keeping_to(self._free_bytes))
@@ -342,14 +380,26 @@ class Controller:
         firm_bytes = self.peak.nbytes if self.peak else 0
         if tracker:
             firm_bytes = storages.live_bytes - tracker.droppable_bytes
+        lasting_bytes = (tracker or self.trace).lasting_bytes
+        model_bytes = (
+            lasting_bytes
+            - storages.bytes_of[Use.OPTIMIZER]
+            + storages.away[Use.WEIGHTS]
+        )
+        keeper, spare_bytes = self._keeper, 0
+        if (overflows := bool(keeper and keeper.overflows)) and keeper and tracker:
+            # It will leave as the graphs need its room.
+            spare_bytes = max(lasting_bytes - self._capacity_bytes // 2, 0)
+            spare_bytes = min(spare_bytes, keeper.arena.free_bytes)
         return Outlook(
             self.device,
-            self.limits,
+            self.limits.beside(int(HOST_SLACK * (storages.away.total() + spare_bytes))),
             self.trace,
-            (tracker or self.trace).lasting_bytes,
-            firm_bytes,
-            storages.bytes_of[Use.OPTIMIZER],
-            not self.trace.points and storages.expects_state,
+            lasting_bytes - spare_bytes,
+            firm_bytes - spare_bytes,
+            model_bytes,
+            not (self.trace.points or overflows) and storages.expects_state,
+            not overflows,
             has_saved_tensors_hooks(),
             self.schedule.only_lean,
         )
@@ -367,8 +417,18 @@ class Controller:
                 self._keep_to_device()
                 tracker.follow(self._storages)
                 self._keep_to_limit(tracker)
-                self.running.offload_over(self._link)
+                self.running.offload_over(self._link, self._keeper)
+                if self._keeper:
+                    self._place(self._keeper)
+                self._keep_state(self.running)
         self._storages.meet(inputs, Use.EAGER)
+
+    def before_batch(self, key: str, sizes: Sizes) -> None:
+        """A graph with dynamic sizes is called, and no other waits for backward."""
+        needed_bytes = max(self.predicted_bytes - self.trace.lasting_bytes, 0)
+        self._blocks.before_batch(
+            key, volume(sizes), self._capacity_bytes - needed_bytes
+        )
 
     def recall(self, key: str) -> Graph | None:
         """What an earlier process knew of a graph. Its plan counts from now on."""
@@ -377,7 +437,9 @@ class Controller:
         self.frontiers.known = {**found.frontiers, **self.frontiers.known}
         if found.plan.graphs:
             nbytes = max(self.plan.fragmentation_bytes, found.plan.fragmentation_bytes)
-            self.plan = self.plan.then(found.plan._replace(fragmentation_bytes=nbytes))
+            self.plan = self.plan.then(
+                StepPlan(found.plan.graphs, nbytes, self.plan.placement)
+            )
         return found.graph
 
     def before_compile(self) -> None:
@@ -521,8 +583,13 @@ class Controller:
             and lowest.saved_bytes <= margin_bytes
         )
         is_lowest = step.log.is_lean or is_hopeless or tracker.peaks_outside_graphs
-        if is_lowest and lowest.nbytes > self._most_bytes:
+        is_over = is_lowest and lowest.nbytes > self._most_bytes
+        if is_over and lowest.nbytes - self._most_bytes > (
+            self._keeper.spare_bytes if self._keeper else 0
+        ):
             self.unmet = report.Unmet(lowest, self._host_to_fit(tracker, lowest))
+            if not self.unmet.host_bytes and (nbytes := self._host_for_state(lowest)):
+                self.unmet = report.Unmet(lowest, nbytes, is_for_state=True)
             return report.refusal(self.status(), self.unmet)
         if peak.nbytes > self._most_bytes + margin_bytes:
             self._note_excess(peak.nbytes)
@@ -540,6 +607,24 @@ class Controller:
             other_bytes = lowest.nbytes - lowest.saved_bytes
             nbytes = host_for_layers(widths, self._capacity_bytes - other_bytes)
         return host_bytes_for(nbytes) if nbytes > self.limits.host_bytes else None
+
+    def _host_for_state(self, lowest: Snapshot) -> int | None:
+        """Likewise, if weights, gradients and optimizer state were to live there."""
+        is_real = self._storages.device == self.device and can_move(self.device)
+        if not is_real or (self._link and self._link.pool.failure):
+            return None
+        census = self._keeper.census if self._keeper else Census(self._storages)
+        census.enroll(self._storages.scan_heap())
+        moving_bytes = sum(lowest.bytes_of[use] for use in (*USES, Use.UPDATE))
+        fits = (
+            lowest.nbytes - moving_bytes + census.staying_bytes() < self._capacity_bytes
+        )
+        nbytes = host_for_state(census.least_bytes())
+        return (
+            nbytes
+            if fits and census.weights() and nbytes > self.limits.host_bytes
+            else None
+        )
 
     def _review(self, step: Step, tracker: Tracker, stats: Stats | None) -> None:
         """Learn from a tracked step that trained, and plan if that is due."""
@@ -601,7 +686,8 @@ class Controller:
         graphs = learn.from_training(self.graphs, tracker)
         for key, measured in step.eager_calls.items():
             graphs[key] = with_measured(graphs[key], measured, self.limits.device)
-        self.trace = self.trace.then(tracker.trace())
+        away = self._keeper.away() if self._keeper else Away()
+        self.trace = self.trace.then(replace(tracker.trace(), away=away))
         self.graphs = learn.from_trace(
             graphs, self.trace, self.plan, self.limits.host_bytes
         )
@@ -639,8 +725,14 @@ class Controller:
         return has_changed
 
     def _search(self, is_within_limit: bool) -> Outcome:
+        inventory = self._keeper.census.inventory() if self._keeper else Inventory()
+
+        def search() -> Outcome:
+            known = self.trained_graphs, self.plan, self.frontiers, self.trace
+            return arrange(*known, self.limits, inventory, is_within_limit)
+
         with contextlib.suppress(NeedsCompile):
-            return self._planner().plan(is_within_limit)
+            return search()
         with tuning_memory.keeping_to(self._free_bytes):
             self.dispatcher.trace_again()
-        return self._planner().plan(is_within_limit)
+        return search()

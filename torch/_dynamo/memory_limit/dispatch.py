@@ -66,6 +66,8 @@ class Owner(Protocol):
 
     def meet(self, values: Iterable[Any], inputs: list[Any]) -> None: ...
 
+    def before_batch(self, key: str, sizes: Sizes) -> None: ...
+
     def recall(self, key: str) -> Graph | None: ...
 
     def before_compile(self) -> None: ...
@@ -144,6 +146,8 @@ class Dispatcher:
             if not program.serves(*sizes):  # Dynamo traces the next such call anew.
                 graph, plan = owner.graphs[program.key], program.first
                 break
+        if sizes and not owner.running.log.pending:
+            owner.before_batch(graph.key, sizes)
         is_planned = not graph.stages or plan is self._planned(graph, sizes)
         has_room = is_planned or self._finds_room(graph, plan, sizes)
         may_offload = owner.plan.sent_bytes > 0 if is_planned else not has_room
@@ -167,6 +171,8 @@ class Dispatcher:
         graph, step = owner.graphs[key], owner.running
         if step.tracker:
             step.tracker.storages.meet(inputs, Use.EAGER)
+        if not step.log.pending:
+            owner.before_batch(key, sizes)
         may_keep = step.tracker and not owner.schedule.only_lean
         planned = self._planned(graph, sizes)
         plan: Any = planned or (graph.first if may_keep else graph.lean)

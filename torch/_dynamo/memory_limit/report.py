@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from torch._functorch._activation_checkpointing.plan import PlanSpec
     from .host.pool import HostPool
     from .plan.graphs import Graph, Stage
+    from .plan.limits import Limits
     from .plan.step_plan import GraphPlan, StepPlan
     from .trace.causes import WholeTensor
     from .trace.storages import Snapshot
@@ -29,6 +30,7 @@ CUDAGRAPHS_OFF = (
     "pool would hold each graph's memory for the whole step."
 )
 
+_STATE = "weights, gradients and optimizer state"
 _MODULES_SHOWN = 6
 _UNITS = (2**10, "KiB"), (2**20, "MiB"), (2**30, "GiB")
 # The least share of a peak that is worth advice.
@@ -56,6 +58,8 @@ class Status(NamedTuple):
     largest_eager: WholeTensor | None
     host_limit_bytes: int
     host_bytes: int
+    # What lives on the host now.
+    away: Mapping[Use, int]
 
 
 class Unmet(NamedTuple):
@@ -64,6 +68,7 @@ class Unmet(NamedTuple):
     lowest: Snapshot
     # The host memory with which it would, if any.
     host_bytes: int | None = None
+    is_for_state: bool = False
 
 
 def columns(rows: Sequence[Sequence[str]]) -> Iterator[str]:
@@ -154,6 +159,20 @@ def _what_to_change(status: Status, peak: Snapshot) -> Iterator[str]:
         )
 
 
+def _on_host(status: Status, work: Work) -> Iterator[tuple[str, str]]:
+    placement = status.plan.placement
+    # No gradient lasts from one step to the next.
+    for use, nbytes in {**status.away, Use.GRADIENTS: placement.gradient_bytes}.items():
+        if nbytes:
+            yield f"  {use.value} on the host", format_bytes(nbytes)
+    if placement.link_bytes:
+        yield (
+            "state that crosses the link in a step",
+            format_bytes(placement.link_bytes),
+        )
+        yield "predicted waiting for the link", f"{work.waiting_share:.1%}"
+
+
 def table(status: Status, card: str | None = None) -> str:
     """With the name of a card, the steps were those of a dry run on that."""
     state = "settled" if status.is_settled else "measuring"
@@ -175,6 +194,7 @@ def table(status: Status, card: str | None = None) -> str:
             ("host limit", format_bytes(status.host_limit_bytes)),
             ("  taken", format_bytes(status.host_bytes)),
             ("  offloaded at once", format_bytes(status.plan.sent_bytes)),
+            *_on_host(status, work),
         ]
     if status.graphs:
         rows.append(("predicted slowdown", f"{work.slowdown:.0%}"))
@@ -211,26 +231,48 @@ def table(status: Status, card: str | None = None) -> str:
     return "\n".join([*lines, *([""] if notes else ()), *notes])
 
 
+def _as_argument(nbytes: int) -> str:
+    scale, unit = max((x for x in _UNITS if x[0] <= nbytes), default=_UNITS[0])
+    return f"{math.ceil(10 * nbytes / scale) / 10:g}{unit}"
+
+
+def state_refusal(
+    device: torch.device,
+    limits: Limits,
+    nbytes: int,
+    host_bytes: int,
+    what: str = _STATE,
+) -> str:
+    return (
+        f"MemoryLimit of {format_bytes(limits.nbytes)} cannot be met on {device}: {what} "
+        f"take {format_bytes(nbytes)}, and the host may hold {format_bytes(limits.host_bytes)}. "
+        f'With host="{_as_argument(host_bytes)}" it could hold them all.'
+    )
+
+
 def refusal(status: Status, unmet: Unmet) -> str:
-    lowest, host_bytes = unmet
+    lowest, host_bytes, is_for_state = unmet
     head = (
         f"MemoryLimit of {format_bytes(status.limit_bytes)} cannot be met on {status.device}: "
         f"the lowest total is {format_bytes(lowest.nbytes)} ({lowest.nbytes} bytes)."
     )
     changes = list(_what_to_change(status, lowest))
     if host_bytes:
-        scale, unit = max((x for x in _UNITS if x[0] <= host_bytes), default=_UNITS[0])
-        size = f"{math.ceil(10 * host_bytes / scale) / 10:g}{unit}"
-        changes.append(f'It would fit with host="{size}", to keep saved tensors there.')
+        size = _as_argument(host_bytes)
+        what = _STATE if is_for_state else "saved tensors"
+        changes.append(f'It would fit with host="{size}", to keep {what} there.')
     verb = "Or else raise" if changes else "Raise"
     otherwise = f"{verb} the limit, use a smaller batch, or pass strict=False to go on."
     advice = "\n".join([*changes, otherwise])
     if lowest.bytes_of[Use.UPDATE] > _NOTABLE * lowest.nbytes:
-        advice = (
-            "The temporaries of the optimizer's step set this peak, and a smaller batch "
-            "will not lower it. With foreach=True, the default on CUDA, they are as large "
-            "as the parameters. Give the optimizer fused=True, which needs none, or else "
-            "foreach=False. Or raise the limit, or pass strict=False to go on."
+        advice = "\n".join(
+            changes[-1:] * is_for_state
+            + [
+                "The temporaries of the optimizer's step set this peak, and a smaller batch "
+                "will not lower it. With foreach=True, the default on CUDA, they are as large "
+                "as the parameters. Give the optimizer fused=True, which needs none, or else "
+                "foreach=False. Or raise the limit, or pass strict=False to go on."
+            ]
         )
     return "\n".join([head, *columns(list(_composition(status, lowest))), advice])
 
@@ -260,7 +302,7 @@ def reserved_over(nbytes: int) -> str:
 
 def host_is_short(pool: HostPool, asked_bytes: int) -> str:
     return (
-        f"MemoryLimit: the host's memory ran out after {format_bytes(pool.held_bytes)} of the "
+        f"MemoryLimit: the host's memory ran out after {format_bytes(pool.taken_bytes)} of the "
         f"{format_bytes(asked_bytes)} that `host` allows had been pinned, so plans keep to "
         f"that. It is not the device's memory, whatever this says: {pool.failure}"
     )

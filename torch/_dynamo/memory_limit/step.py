@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import weakref
 from typing import Any, NamedTuple, TYPE_CHECKING
@@ -26,11 +27,12 @@ if TYPE_CHECKING:
     from torch._functorch._activation_checkpointing.plan import PhaseBytes, PlanSpec
     from .compile.eager import EagerLayer
     from .compile.program import Program
+    from .host.keeper import Keeper
     from .host.link import Link
     from .plan.graphs import Graph
     from .plan.step_plan import GraphPlan
     from .trace.calls import CallLog
-    from .trace.points import Sizes
+    from .trace.points import Sizes, StageId
     from .trace.tracker import Tracker
 
 
@@ -65,10 +67,14 @@ def _matmul_dtype(tensor: torch.Tensor) -> torch.dtype:
 
 class Step:
     def __init__(
-        self, log: CallLog, tracker: Tracker | None, link: Link | None
+        self,
+        log: CallLog,
+        tracker: Tracker | None,
+        link: Link | None,
+        keeper: Keeper | None,
     ) -> None:
         self.log, self.tracker = log, tracker
-        self.offload_over(link)
+        self.offload_over(link, keeper)
         self.eager_calls: dict[str, Measured] = {}
         # checkpoint() replays a call, and both must take the same code.
         self.under_hooks: dict[tuple[str, Sizes], GraphPlan] = {}
@@ -77,8 +83,19 @@ class Step:
         # that a graph without gradients was predicted to take.
         self.unplanned_bytes = self.inference_bytes = 0
 
-    def offload_over(self, link: Link | None) -> None:
+    def offload_over(self, link: Link | None, keeper: Keeper | None) -> None:
         self._offloader = Offloader(link, self.log, self.tracker) if link else None
+        self._keeper = keeper
+
+    def _with_weights(
+        self, stage: StageId | None, values: Sequence[Any], nbytes: int = 0
+    ) -> contextlib.AbstractContextManager[tuple[int, ...]]:
+        keeper = self._keeper
+        return (
+            keeper.forward(stage, values, nbytes)
+            if keeper
+            else contextlib.nullcontext(())
+        )
 
     def _note(self, order: Order) -> None:
         situation = self.log.situation(order.graph.key)
@@ -88,10 +105,11 @@ class Step:
     def run_inference(
         self, run: Callable[..., Any], args: Sequence[Any], predicted_bytes: int
     ) -> Any:
-        if self.tracker:
-            return self.tracker.run_inference(run, args, predicted_bytes)
-        self.inference_bytes = max(self.inference_bytes, predicted_bytes)
-        return run(*args)
+        with self._with_weights(None, args, predicted_bytes):
+            if self.tracker:
+                return self.tracker.run_inference(run, args, predicted_bytes)
+            self.inference_bytes = max(self.inference_bytes, predicted_bytes)
+            return run(*args)
 
     def run_eagerly(
         self, order: Order, layer: EagerLayer, args: Any, kwargs: Any
@@ -107,13 +125,16 @@ class Step:
             if release.alive:
                 self.log.after_backward |= in_backward()
                 release()
+                if self._keeper:
+                    self._keeper.before_backward(weights)
 
         own = EagerCall(layer, begin_backward)
         first_flops = tracker.eager_flops if tracker else 0
-        if tracker or may_drop:
-            outputs = own.forward(args, kwargs, may_drop)
-        else:
-            outputs = layer.forward(*args, **kwargs)
+        with self._with_weights(stage, [*layer.module.parameters()]) as weights:
+            if tracker or may_drop:
+                outputs = own.forward(args, kwargs, may_drop)
+            else:
+                outputs = layer.forward(*args, **kwargs)
         inputs, results = tree_leaves((args, kwargs)), tree_leaves(outputs)
         if tracker:
             tracker.hold(call, own.saved_tensors(), [*inputs, *results])
@@ -166,8 +187,10 @@ class Step:
             run = program.code[code_key(number, plan)]
             return functools.partial(_drawing, seeds, position, run)
 
-        if (stage := graph.stages.get(number)) is None:
-            return code_of(None)(*args)
+        if number not in graph.stages:
+            with self._with_weights(None, args):
+                return code_of(None)(*args)
+        stage = graph.stages[number]
         own, is_hooked = order.plan.stages[number], has_saved_tensors_hooks()
         plan = own.after(0 if is_hooked else self.log.waiting[stage.id])
         key, names = code_key(number, plan), program.input_names[position]
@@ -207,6 +230,8 @@ class Step:
             if not nodes:
                 return outputs, None
             node = nodes[0]
+            if self._keeper:
+                self._keeper.follow(node, weights)
             if watch:
                 node.register_prehook(watch.check)
             if rerun:
@@ -227,10 +252,11 @@ class Step:
                     node.register_hook(lambda *_: program.warm.add(key))
             return outputs, node
 
-        if tracker is None:
-            return forward()[0]
-        self.compiled_flops += 0 if call.is_replay else stage.forward_flops
-        return tracker.run_forward(call, args, forward)[0]
+        with self._with_weights(stage.id, args, call.needs.forward_bytes) as weights:
+            if tracker is None:
+                return forward()[0]
+            self.compiled_flops += 0 if call.is_replay else stage.forward_flops
+            return tracker.run_forward(call, args, forward)[0]
 
     def _is_too_short_for(self, needs: PhaseBytes) -> bool:
         """Eager code may have made something since forward, and hold it still."""

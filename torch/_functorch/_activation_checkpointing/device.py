@@ -22,6 +22,8 @@ class DeviceSpec:
     memory_bandwidth: float = 10e9
     # To host memory. A copy in a CPU's own memory reads and writes.
     link_bandwidth: float = 5e9
+    # The share of that which each direction keeps while both run.
+    link_duplex: float = 0.5
     launch_seconds: float = 5e-6
     # Only a GPU has these. A kernel must fill them, and copies run beside them.
     multiprocessors: int = 0
@@ -40,6 +42,11 @@ class DeviceSpec:
     def flops_in(self, dtype: torch.dtype) -> float:
         return dict(self.flops_by_dtype).get(dtype, self.flops)
 
+    def link_seconds(self, read_bytes: float, written_bytes: float) -> float:
+        """Of a kernel that reads and writes host memory."""
+        fewer, more = sorted((read_bytes, written_bytes))
+        return (fewer / self.link_duplex + more - fewer) / self.link_bandwidth
+
 
 def describe_card(card: Card, allows_tf32: bool = False) -> DeviceSpec:
     teraflops = {
@@ -56,6 +63,8 @@ def describe_card(card: Card, allows_tf32: bool = False) -> DeviceSpec:
         tuple((dtype, flops * rate) for dtype, rate in teraflops.items()),
         nbytes * card.memory_bandwidth,
         nbytes * card.link_bandwidth,
+        # nvbandwidth shows 11 to 16 of 25 GB/s on PCIe 4, and 51 of 56 on PCIe 5.
+        link_duplex=0.9 if card.link_bandwidth > 32 else 0.54,
         multiprocessors=card.multiprocessors,
         caches_blocks=True,
     )

@@ -3,10 +3,19 @@
 import contextlib
 import gc
 from collections.abc import Iterator
+from pathlib import Path
 
 from activation_benchmark.measure import cpu_peak
 
 import torch
+
+
+def _host_addresses() -> list[range]:
+    """Where the CPU is the device, shared anonymous mappings stand for the host's memory."""
+    maps = Path("/proc/self/maps")
+    lines = maps.read_text().splitlines() if maps.exists() else ()
+    spans = (line.split()[0].split("-") for line in lines if "/dev/zero" in line)
+    return [range(int(start, 16), int(stop, 16)) for start, stop in spans]
 
 
 def _cpu_blocks() -> dict[int, int]:
@@ -20,7 +29,9 @@ def _cpu_blocks() -> dict[int, int]:
         for x in tensors
         if x.is_cpu and torch._C._has_storage(x) and not torch._is_functional_tensor(x)
     )
-    return {s.data_ptr(): s.nbytes() for s in storages if s.device.type == "cpu"}
+    blocks = {s.data_ptr(): s.nbytes() for s in storages if s.device.type == "cpu"}
+    host = _host_addresses()
+    return {at: n for at, n in blocks.items() if not any(at in x for x in host)}
 
 
 @contextlib.contextmanager

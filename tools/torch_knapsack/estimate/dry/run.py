@@ -109,8 +109,8 @@ class _Storages(LiveStorages):
 
 
 class _Pool(HostPool):
-    def _new_slab(self) -> Any:
-        return None
+    def _new_slab(self, nbytes: int) -> Any:
+        return nbytes
 
 
 class _Link(Link):

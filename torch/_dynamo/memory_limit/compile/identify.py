@@ -100,8 +100,10 @@ def new_graph(
     """It has no key and no stages yet. ``calls`` is how often a step calls it, if that is known."""
     own_bytes, layers = parameter_bytes(inputs), 1
     if not (is_whole_step := _is_whole_step(gm, inputs)) and own_bytes:
-        layers = max((now.lasting_bytes - now.state_bytes) // own_bytes, 1)
-    gradient_bytes = layers * parameter_bytes(inputs, trained=True)
+        layers = max(now.model_bytes // own_bytes, 1)
+    gradient_bytes = (
+        layers * parameter_bytes(inputs, trained=True) * now.expects_gradients
+    )
     # Adam's state is twice the gradients.
     free_bytes = now.capacity_bytes - now.lasting_bytes
     free_bytes -= gradient_bytes * (3 if now.expects_state else 1)

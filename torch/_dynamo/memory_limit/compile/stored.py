@@ -8,6 +8,7 @@ from typing import NamedTuple, TYPE_CHECKING
 import torch
 from torch._functorch import config
 from torch._functorch._activation_checkpointing import cache
+from ..plan.step_plan import StepPlan
 from ..trace import allocator
 
 
@@ -17,7 +18,6 @@ if TYPE_CHECKING:
     from ..plan.frontiers import Frontier, Key
     from ..plan.graphs import Graph
     from ..plan.limits import Limits
-    from ..plan.step_plan import StepPlan
 
 
 class Stored(NamedTuple):
@@ -43,9 +43,9 @@ def store(
         return
     own = {stage.graph_key for stage in graph.stages.values()}
     frontiers = {k: x for k, x in frontiers.items() if k.graph_key in own}
-    plan = plan._replace(
-        graphs={k: x for k, x in plan.graphs.items() if k == graph.key}
-    )
+    # Its placement is of this process's parameters.
+    plans = {k: x for k, x in plan.graphs.items() if k == graph.key}
+    plan = StepPlan(plans, plan.fragmentation_bytes)
     # Until another run has made such calls, they are not known to matter there.
     graph = replace(graph, largest=(0,) * len(graph.symbols), most_calls=0)
     for stage in graph.stages.values():

@@ -17,11 +17,13 @@ from typing import Any, TYPE_CHECKING
 
 import torch
 from torch.utils._mode_utils import no_dispatch
-from ..trace.storages import check_unchanged, is_plain, Shell
+from ..trace.storages import check_unchanged, is_plain, Shell, storages_of
 from .pool import as_bytes
 
 
 if TYPE_CHECKING:
+    from collections.abc import Iterable
+
     from .pool import Extents, HostPool
 
 
@@ -43,7 +45,7 @@ class Link:
             and value.layout == torch.strided
             and not (value.is_nested or value.is_quantized or value.is_inference())
             and not (value.is_conj() or value.is_neg())
-            and value.untyped_storage().nbytes() > 0
+            and any(storage.nbytes() for storage in storages_of([value]))
         )
 
     def hold(self, tensor: torch.Tensor, is_checked: bool = True) -> Held:
@@ -75,12 +77,23 @@ class Link:
         """Start it after what the current stream has been given, and return its event."""
         parts = self.pool.parts(extents)
         pieces = as_bytes(storage).split([len(part) for part in parts])
+        return self.start(zip(parts, pieces) if to_host else zip(pieces, parts))
+
+    def start(self, pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> Any:
+        """Likewise for copies to the first of each pair, from the second."""
         self._stream.wait_stream(self.current_stream())
         with self.on_stream(self._stream):
-            for pair in zip(parts, pieces):
-                target, source = pair if to_host else reversed(pair)
+            for target, source in pairs:
                 target.copy_(source, non_blocking=True)
         return self._stream.record_event()
+
+    def wait_for(self, event: Any) -> None:
+        """Later copies start after it."""
+        self._stream.wait_event(event)
+
+    def synchronize(self) -> None:
+        """Wait for all streams of the device."""
+        self._module.synchronize(self.device)
 
 
 class Slot:

@@ -21,6 +21,18 @@ def host_bytes_for(nbytes: int) -> int:
     return nbytes + max(-(-nbytes // (_SLABS - 1)), _SLAB_BYTES[0])
 
 
+def merge_into(free: Extents, returned: Extents) -> None:
+    """``free`` is in order, and stays so. ``returned`` is emptied."""
+    while returned:
+        start, stop = returned.pop()
+        at = bisect.bisect(free, (start, stop))
+        if at < len(free) and free[at][0] == stop:
+            stop = free.pop(at)[1]
+        if at and free[at - 1][1] == start:
+            start = free.pop(at := at - 1)[0]
+        free.insert(at, (start, stop))
+
+
 class HostPool:
     """
     The pinned allocator rounds a size up to a power of two, which can take nearly twice a
@@ -31,10 +43,11 @@ class HostPool:
     def __init__(self, limit_bytes: int, is_pinned: bool) -> None:
         least, most = _SLAB_BYTES
         nbytes = min(max(limit_bytes // _SLABS, least), most)
-        self._slab_bytes = 1 << (nbytes.bit_length() - 1)
-        self.capacity_bytes = limit_bytes // self._slab_bytes * self._slab_bytes
+        self.slab_bytes = 1 << (nbytes.bit_length() - 1)
+        self.capacity_bytes = limit_bytes // self.slab_bytes * self.slab_bytes
         # Why that had to be lowered, if it had.
         self.failure: str | None = None
+        self.lent_bytes = 0
         self._is_pinned = is_pinned
         self._slabs: list[torch.UntypedStorage] = []
         self._free: Extents = [(0, self.capacity_bytes)]
@@ -44,12 +57,16 @@ class HostPool:
 
     @property
     def held_bytes(self) -> int:
-        return len(self._slabs) * self._slab_bytes
+        return len(self._slabs) * self.slab_bytes
+
+    @property
+    def taken_bytes(self) -> int:
+        return self.held_bytes + self.lent_bytes
 
     def take(self, nbytes: int) -> Extents | None:
         """The lowest bytes that are free, or None if there are too few."""
         with self._lock:
-            self._merge()
+            merge_into(self._free, self._returned)
             taken, free = [], []
             for start, stop in self._free:
                 if size := min(nbytes, stop - start):
@@ -57,20 +74,26 @@ class HostPool:
                     nbytes -= size
                 if start + size < stop:
                     free.append((start + size, stop))
-            if nbytes:
+            end = taken[-1][1] if taken else 0
+            if nbytes or end > self._own_capacity_bytes:
                 return None
-            while taken and self.held_bytes < taken[-1][1]:
-                try:
-                    self._slabs.append(self._new_slab())
-                except (RuntimeError, OSError) as error:
-                    self._keep_to_slabs(str(error).partition("\n")[0])
+            while self.held_bytes < end:
+                if (slab := self._try_slab(self.slab_bytes)) is None:
                     return None
+                self._slabs.append(slab)
             self._free = free
             return taken
 
-    def _keep_to_slabs(self, failure: str) -> None:
-        self.failure, self.capacity_bytes = failure, self.held_bytes
-        parts = ((start, min(stop, self.held_bytes)) for start, stop in self._free)
+    @property
+    def _own_capacity_bytes(self) -> int:
+        nbytes = self.capacity_bytes - self.lent_bytes
+        return nbytes // self.slab_bytes * self.slab_bytes
+
+    def keep_to(self, nbytes: int) -> None:
+        """Lower the limit, but not below what is held."""
+        nbytes = max(nbytes, self.taken_bytes)
+        self.capacity_bytes = end = min(self.capacity_bytes, nbytes)
+        parts = ((start, min(stop, end)) for start, stop in self._free)
         self._free = [(start, stop) for start, stop in parts if start < stop]
 
     def give_back(self, extents: Extents) -> None:
@@ -81,8 +104,8 @@ class HostPool:
         parts = []
         for start, stop in extents:
             while start < stop:
-                index, offset = divmod(start, self._slab_bytes)
-                size = min(stop - start, self._slab_bytes - offset)
+                index, offset = divmod(start, self.slab_bytes)
+                size = min(stop - start, self.slab_bytes - offset)
                 parts.append(as_bytes(self._slabs[index])[offset : offset + size])
                 start += size
         return parts
@@ -90,27 +113,44 @@ class HostPool:
     def shrink(self, nbytes: int) -> None:
         """Give the system the slabs that are not needed to hold ``nbytes``."""
         with self._lock:
-            self._merge()
+            merge_into(self._free, self._returned)
             start, stop = self._free[-1] if self._free else (0, 0)
             used_bytes = start if stop == self.capacity_bytes else self.capacity_bytes
-            count = -(-max(nbytes, used_bytes) // self._slab_bytes)
+            count = -(-max(nbytes, used_bytes) // self.slab_bytes)
             if count < len(self._slabs):
                 del self._slabs[count:]
-                if self._is_pinned and hasattr(torch._C, "_host_emptyCache"):
-                    torch._C._host_emptyCache()
+                self._empty_cache()
 
-    def _merge(self) -> None:
-        while self._returned:
-            start, stop = self._returned.pop()
-            at = bisect.bisect(self._free, (start, stop))
-            if at < len(self._free) and self._free[at][0] == stop:
-                stop = self._free.pop(at)[1]
-            if at and self._free[at - 1][1] == start:
-                start = self._free.pop(at := at - 1)[0]
-            self._free.insert(at, (start, stop))
+    def lend(self, nbytes: int) -> torch.UntypedStorage | None:
+        """A slab of another size, which counts toward the limit until it is taken back."""
+        if self.taken_bytes + nbytes > self.capacity_bytes:
+            self.shrink(0)
+        with self._lock:
+            if self.taken_bytes + nbytes > self.capacity_bytes:
+                return None
+            if (slab := self._try_slab(nbytes)) is not None:
+                self.lent_bytes += nbytes
+            return slab
 
-    def _new_slab(self) -> torch.UntypedStorage:
-        nbytes = self._slab_bytes
+    def take_back(self, nbytes: int) -> None:
+        """Slabs of so many bytes that were lent have been freed."""
+        self.lent_bytes -= nbytes
+        if nbytes:
+            self._empty_cache()
+
+    def _empty_cache(self) -> None:
+        if self._is_pinned and hasattr(torch._C, "_host_emptyCache"):
+            torch._C._host_emptyCache()
+
+    def _try_slab(self, nbytes: int) -> torch.UntypedStorage | None:
+        try:
+            return self._new_slab(nbytes)
+        except (RuntimeError, OSError) as error:
+            self.failure = str(error).partition("\n")[0]
+            self.keep_to(0)
+            return None
+
+    def _new_slab(self, nbytes: int) -> torch.UntypedStorage:
         if self._is_pinned:
             slab = torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
         else:  # Where the CPU is the device, this is no part of what it has allocated.

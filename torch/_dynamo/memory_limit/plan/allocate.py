@@ -196,6 +196,12 @@ class Allocation:
                 nbytes := self._most_saved(stage, left, self._padded(stage, like))
             ) >= 0:
                 found[self._limits(stage, left, nbytes)] = None
+        # The leanest plan also recomputes to lower its peak, so it may gain by that alone.
+        if (own := plans[stage]).is_lowest:
+            left = self._left_for(stage, plans, start)
+            found[self._limits(stage, left, self._padded(stage, own).saved_bytes)] = (
+                None
+            )
         return list(found)
 
     def _padded(self, stage: StageId, plan: PlanSpec) -> PhaseBytes:

@@ -47,9 +47,11 @@ class Outlook(NamedTuple):
     # What is alive, but for what calls would drop to make room. Where nothing counts the
     # bytes, it is the highest that was measured.
     firm_bytes: int
-    # What optimizers hold, and whether one has yet to make its state.
-    state_bytes: int
+    # What lasts but for optimizers' state, wherever it lives.
+    model_bytes: int
+    # Whether an optimizer has yet to make its state, and gradients will need room.
     expects_state: bool
+    expects_gradients: bool
     # Whether hooks take what a graph saves.
     is_hooked: bool
     only_lean: bool

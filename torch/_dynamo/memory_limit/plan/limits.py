@@ -59,6 +59,10 @@ class Limits(NamedTuple):
     def least_unused_bytes(self) -> int:
         return int(_LEAST_FRAGMENTATION * self.nbytes)
 
+    def beside(self, state_bytes: int) -> Limits:
+        """For activations, while so much state is on the host."""
+        return self._replace(host_bytes=max(self.host_bytes - state_bytes, 0))
+
     def capacity_bytes(self, trace: Trace) -> int:
         """The most that predictions may add up to."""
         unused_bytes = self.leaving(trace, 0).fragmentation_bytes

@@ -6,6 +6,7 @@ takes, and keeps the code that there is unless other code is clearly faster.
 from __future__ import annotations
 
 import bisect
+import itertools
 from typing import NamedTuple, TYPE_CHECKING
 
 from torch._functorch._activation_checkpointing.plan import PhaseBytes
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from .frontiers import Frontiers
     from .graphs import Graph
     from .limits import Limits
+    from .placement import Placement
     from .step_plan import Later
 
 
@@ -56,9 +58,10 @@ class Planner:
         frontiers: Frontiers,
         trace: Trace,
         limits: Limits,
+        placement: Placement,
     ) -> None:
-        self._last, self._frontiers = last, frontiers
-        self._trace, self._limits = trace, limits
+        self._last, self._frontiers, self._placement = last, frontiers, placement
+        self._trace, self._limits = trace, limits.beside(placement.host_bytes)
         traced = {stage.graph for point in trace.points for stage in point.stages}
         self._graphs = {graph.key: graph for graph in graphs if graph.key in traced}
         self._bounds = {key: graph.bound(last) for key, graph in self._graphs.items()}
@@ -90,7 +93,9 @@ class Planner:
             stage = self._stages[stage_id]
             if stage.own_inputs and not stage.is_hooked:
                 sizes = stage.own_inputs.sizes_at(volume(self._bounds[stage_id.graph]))
-                self._senders[stage_id] = Sender(calls, sizes, stage.seconds)
+                pairs = zip(stage.seconds, placement.busy.get(stage_id, (0, 0)))
+                forward, backward = (max(own - busy, 0) for own, busy in pairs)
+                self._senders[stage_id] = Sender(calls, sizes, (forward, backward))
 
     def _take_current(self, stage: StageId) -> None:
         sizes, stages = self._graphs[stage.graph].under(self._last)
@@ -154,6 +159,28 @@ class Planner:
                 last = rank
         _, plans, self._trace, self._allowances = min(found, key=lambda x: x[0])
         return self._outcome(plans)
+
+    def may_fit(self) -> bool:
+        """False if what is alive under any plans is too much already."""
+        volumes = {key: volume(sizes) for key, sizes in self._bounds.items()}
+        bases = (c.base_bytes for c in self._trace.constraints(volumes))
+        most_bytes = self._limits.capacity_bytes(self._trace) + self._limits.host_bytes
+        return self._trace.lasting_bytes < self._limits.nbytes and all(
+            nbytes < most_bytes for nbytes in bases
+        )
+
+    def best_known(self) -> tuple[int, float]:
+        """The bytes over the capacity, and the seconds, of the best plans found so far."""
+        lean, limits, ranks = self._lean(), self._limits, []
+        fastest = {stage: self._frontier(stage)[0] for stage in self._keys}
+        holdings = self._holdings(lean, fastest)
+        tried = allowances_to_try(holdings, limits.device, limits.host_bytes)
+        for self._allowances in ({}, *itertools.islice(tried, 2)):
+            plans = self._allocation().solve(lean)
+            plans = (allocation := self._allocation(self._trace_for(plans))).solve(lean)
+            over_bytes = allocation.peak_bytes(plans) - allocation.capacity_bytes
+            ranks.append((max(over_bytes, 0), allocation.cost(plans)))
+        return min(ranks)
 
     def least_host_bytes(self) -> int | None:
         """With which the current plans would keep to the limit, if any would do."""
@@ -386,5 +413,5 @@ class Planner:
             )
             for key, graph in self._graphs.items()
         }
-        plan = StepPlan(graphs, trace.fragmentation_bytes)
+        plan = StepPlan(graphs, trace.fragmentation_bytes, self._placement)
         return Outcome(plan, trace, allocation.peak_bytes(plans, later))

@@ -79,19 +79,21 @@ class Work(NamedTuple):
     added_seconds: float
     forward_flops: int
     recomputed_flops: int
+    # The part of what they add in which the device waits for the link.
+    waiting_seconds: float
 
     @classmethod
     def of(cls, graphs: Iterable[Graph], plan: StepPlan) -> Work:
-        seconds = added = 0.0
+        seconds, added, waiting = 0.0, 0.0, plan.placement.seconds
         flops = recomputed = 0
         for graph in graphs:
-            added += sum(x.offload.seconds for x in graph.under(plan).stages.values())
+            waiting += sum(x.offload.seconds for x in graph.under(plan).stages.values())
             for stage, spec, calls in calls_by_plan(graph, graph.under(plan)):
                 seconds += calls * sum(stage.seconds)
                 added += calls * spec.cost
                 flops += calls * stage.forward_flops
                 recomputed += calls * spec.recomputed_flops
-        return cls(seconds, added, flops, recomputed)
+        return cls(seconds, added + waiting, flops, recomputed, waiting)
 
     @property
     def total_seconds(self) -> float:
@@ -100,6 +102,10 @@ class Work(NamedTuple):
     @property
     def slowdown(self) -> float:
         return self.added_seconds / self.seconds if self.seconds else 0
+
+    @property
+    def waiting_share(self) -> float:
+        return self.waiting_seconds / self.total_seconds if self.total_seconds else 0
 
     @property
     def recomputed_share(self) -> float:

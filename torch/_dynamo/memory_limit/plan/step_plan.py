@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple, TYPE_CHECKING
 
 from .offload import Offload
+from .placement import Placement
 
 
 if TYPE_CHECKING:
@@ -75,6 +76,7 @@ class StepPlan(NamedTuple):
     graphs: Mapping[str, GraphPlan]
     # What it leaves to the allocator. A restart need not learn that again.
     fragmentation_bytes: int = 0
+    placement: Placement = Placement()
 
     @property
     def sent_bytes(self) -> int:
@@ -83,7 +85,7 @@ class StepPlan(NamedTuple):
         return sum(own.offload.total_bytes for own in stages)
 
     def differs_from(self, earlier: StepPlan) -> bool:
-        return any(
+        return self.placement.content != earlier.placement.content or any(
             key not in earlier.graphs or earlier.graphs[key].content != plan.content
             for key, plan in self.graphs.items()
         )

@@ -19,6 +19,8 @@ class Statistics(NamedTuple):
     # The sum of all allocations so far, and how often it had to give back free blocks.
     traffic_bytes: int = 0
     retries: int = 0
+    # How many segments it has given back to the driver, for anyone's reason.
+    frees: int = 0
 
 
 class Allocator:
@@ -43,6 +45,7 @@ class Allocator:
             stats["reserved_bytes"]["all"]["current"],
             allocated["allocated"],
             stats.get("num_alloc_retries", 0),
+            stats.get("num_device_free", 0),
         )
 
     def obtainable_bytes(self) -> int | None:
@@ -81,6 +84,34 @@ class Allocator:
 
     def ceiling(self, nbytes: int) -> "Ceiling | None":
         return Ceiling(self._device, nbytes) if self._is_native_cuda else None
+
+
+class LargestBlocks:
+    """
+    Keeps the blocks in an allocator's cache from being those of a smaller batch.
+
+    Such blocks are of no use to a larger one, which would reserve all that it needs beside
+    them. A smaller batch does fit in a larger one's, so they are given back only a few times.
+    """
+
+    def __init__(self, allocator: Allocator) -> None:
+        self._allocator = allocator
+        # By graph, the largest call since the count of frees was this.
+        self._volumes: dict[str, int] = {}
+        self._frees = 0
+
+    def before_batch(self, graph: str, volume: int, most_bytes: int) -> None:
+        """The cache is kept if the allocator holds no more than ``most_bytes``."""
+        if (stats := self._allocator.statistics()) is None:
+            return
+        if stats.frees != self._frees:
+            self._volumes = {}
+        if volume > self._volumes.get(graph, 0):
+            if stats.reserved_bytes > most_bytes:
+                self._allocator.release_cache()
+                stats = self._allocator.statistics() or stats
+            self._volumes[graph] = volume
+        self._frees = stats.frees
 
 
 def fullest_device() -> torch.device:

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+_REDUCTIONS = torch.ops.aten._foreach_max, torch.ops.aten._foreach_norm
+
 
 class OpBytes(NamedTuple):
     result_bytes: int = 0
@@ -65,6 +67,13 @@ class OpMemory:
         guess = OpBytes(0 if op._schema.is_mutable else sum(map(tensor_bytes, tensors)))
         if op.namespace != "aten":
             return guess
+        # Lists of all parameters take seconds on fake tensors, and CUDA needs no workspace.
+        if self._device.type != "cpu" and op.__name__.startswith(
+            ("_foreach", "_fused_")
+        ):
+            is_small = op._schema.is_mutable or op.overloadpacket in _REDUCTIONS
+            if isinstance(args[0], list):
+                return OpBytes(0 if is_small else sum(map(tensor_bytes, args[0])))
         if (key := (op, *kwargs, *map(_describe, leaves))) not in self._known:
             self._probe.headroom_bytes = headroom_bytes
             self._known[key] = guess

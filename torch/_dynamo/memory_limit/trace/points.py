@@ -65,6 +65,7 @@ class BaseBytes(NamedTuple):
     """What is alive at a point under any plans, beside what lasts from step to step."""
 
     other_bytes: int
+    # With those that are on the host.
     gradient_bytes: int
     # Taken to grow with the batch.
     eager_bytes: int
@@ -73,6 +74,18 @@ class BaseBytes(NamedTuple):
 class Constraint(NamedTuple):
     point: Point
     base_bytes: int
+
+
+class Away(NamedTuple):
+    """What the device is spared by state that lives on the host."""
+
+    lasting_bytes: int = 0
+    # The gradients that backward makes first, and the most of them that is under way.
+    gradient_bytes: int = 0
+    traveling_bytes: int = 0
+
+    def gradients_left(self, nbytes: int) -> int:
+        return min(nbytes, max(nbytes - self.gradient_bytes, 0) + self.traveling_bytes)
 
 
 @dataclass(frozen=True)
@@ -91,6 +104,17 @@ class Trace:
     is_guessed: bool = False
     # By how much a step exceeded its prediction, where no one plan was wrong.
     shortfall_bytes: int = 0
+    # The most beside what lasts and gradients while no graph has a part, as in the update.
+    outside_bytes: int = 0
+    away: Away = Away()
+
+    def placed(self, away: Away) -> Trace:
+        nbytes = self.lasting_bytes + self.away.lasting_bytes - away.lasting_bytes
+        return replace(self, lasting_bytes=nbytes, away=away)
+
+    def outside_graphs_bytes(self, gradient_bytes: int) -> int:
+        gradient_bytes = self.away.gradients_left(gradient_bytes)
+        return self.lasting_bytes + gradient_bytes + self.outside_bytes
 
     def then(self, later: Trace) -> Trace:
         """Both, with what lasts as ``later`` found it."""
@@ -108,6 +132,8 @@ class Trace:
             self,
             points=points,
             lasting_bytes=later.lasting_bytes,
+            outside_bytes=later.outside_bytes,
+            away=later.away,
             held_gradient_bytes=max(
                 self.held_gradient_bytes, later.held_gradient_bytes
             ),
@@ -141,7 +167,7 @@ class Trace:
             base_bytes = (
                 self.lasting_bytes
                 + max(base.other_bytes for base in bases.values())
-                + max(self.held_gradient_bytes, *gradients)
+                + self.away.gradients_left(max(self.held_gradient_bytes, *gradients))
                 + bases[traced].eager_bytes * max(wanted, traced) // traced
             )
             found.append(Constraint(point, base_bytes))

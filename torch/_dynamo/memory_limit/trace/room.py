@@ -3,6 +3,7 @@ Lets the calls of a measured step keep what they save, for as long as there is r
 
 Nobody knows yet what the rest of the step needs. So each op and each call says what it is
 about to allocate, and the first that would not fit has all calls drop what they have saved.
+If that is not enough, state leaves for the host.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from .storages import storages_of
 
 
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Callable, Sequence
 
     from .op_memory import OpMemory
 
@@ -36,6 +37,8 @@ class Room:
         self.limit_bytes, self._most_bytes = limit_bytes, most_bytes
         self._ops, self._has_kernels = ops, has_kernels
         self.is_left = True
+        # Moves state to the host, until so many more bytes fit.
+        self.spill: Callable[[int], None] | None = None
         self._calls: weakref.WeakSet[Droppable] = weakref.WeakSet()
 
     def lend(self, call: Droppable) -> None:
@@ -43,12 +46,14 @@ class Room:
         if not self.is_left:
             call.drop_saved()
 
-    def make(self, total_bytes: int) -> None:
-        """So many bytes are about to be alive."""
-        if self.is_left and self._calls and total_bytes > self._most_bytes:
+    def make(self, live_bytes: int, nbytes: int) -> None:
+        """``nbytes`` are about to be allocated."""
+        if self.is_left and self._calls and live_bytes + nbytes > self._most_bytes:
             self.is_left = False
             for call in list(self._calls):
                 call.drop_saved()
+        if self.spill:
+            self.spill(nbytes)
 
     def before_op(
         self,
@@ -62,10 +67,10 @@ class Room:
         is_large = self._has_kernels and (
             sum(x.nbytes() for x in storages_of(args)) > _NEGLIGIBLE * self.limit_bytes
         )
-        needs_room = is_eager and self.is_left and self._calls
+        needs_room = is_eager and (self.spill or (self.is_left and self._calls))
         if not (is_large or needs_room):
             return 0
         nbytes = self._ops.of(op, args, kwargs, self.limit_bytes - live_bytes)
         if needs_room:
-            self.make(live_bytes + sum(nbytes))
+            self.make(live_bytes, sum(nbytes))
         return nbytes.workspace_bytes * self._has_kernels

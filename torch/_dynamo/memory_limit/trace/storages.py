@@ -28,13 +28,14 @@ class Use(enum.Enum):
     OPTIMIZER = "optimizer state"
     GRADIENTS = "gradients"
     OTHER = "other tensors from before the step"
+    FETCHED = "weights that are fetched from the host"
     UNSEEN = "workspaces and rounding"
     EAGER = "eager code, and inputs and outputs of graphs"
     UPDATE = "temporaries of the optimizer's step"
     WORKING = "working memory of the running graph"
 
 
-LASTING = Use.WEIGHTS, Use.OPTIMIZER, Use.OTHER, Use.UNSEEN
+LASTING = Use.WEIGHTS, Use.OPTIMIZER, Use.OTHER, Use.FETCHED, Use.UNSEEN
 _ORDINARY = torch.Tensor, torch.nn.Parameter
 
 
@@ -79,38 +80,40 @@ def is_plain(value: object) -> bool:
     )
 
 
-def mark_as_pooled(storage: torch.UntypedStorage) -> None:
+def mark_as_pooled(storage: torch.UntypedStorage, is_pooled: bool = True) -> None:
     """It is the host's, and is not counted even where the CPU is the device."""
-    vars(storage)["_is_host_slab"] = True
+    vars(storage)["_is_pooled"] = is_pooled
 
 
 def _is_pooled(storage: torch.UntypedStorage) -> bool:
-    return "_is_host_slab" in vars(storage)
+    return vars(storage).get("_is_pooled", False)
 
 
 def _has_own_storage(tensor: torch.Tensor) -> bool:
     return torch._C._has_storage(tensor) and not torch._is_functional_tensor(tensor)
 
 
-def storages_of(values: Iterable[Any]) -> Iterator[torch.UntypedStorage]:
+def storages_of(
+    values: Iterable[Any], with_pooled: bool = False
+) -> Iterator[torch.UntypedStorage]:
     """Those of the real tensors among ``values``, and inside lists and subclasses."""
     for value in values:
         kind = type(value)
         if issubclass(kind, (list, tuple)):
-            yield from storages_of(value)
+            yield from storages_of(value, with_pooled)
         if not issubclass(kind, torch.Tensor):
             continue
         # This runs several times for each op of a tracked step.
         if kind in _ORDINARY and _has_own_storage(value):
             with torch._C.DisableTorchFunction():
                 storage = value.untyped_storage()
-            if not _is_pooled(storage):
+            if with_pooled or not _is_pooled(storage):
                 yield storage
             continue
         with torch._C.DisableTorchFunction():
             if is_traceable_wrapper_subclass(value):
                 inner = [getattr(value, name) for name in value.__tensor_flatten__()[0]]
-                found = list(storages_of(inner))
+                found = list(storages_of(inner, with_pooled))
             elif is_stand_in(value):
                 found = [value.untyped_storage()]
             elif torch._C._dispatch_keys(value).has(torch._C.DispatchKey.Python):
@@ -121,7 +124,7 @@ def storages_of(values: Iterable[Any]) -> Iterator[torch.UntypedStorage]:
                 found = [value.untyped_storage()]
             else:
                 continue
-        yield from itertools.filterfalse(_is_pooled, found)
+        yield from found if with_pooled else itertools.filterfalse(_is_pooled, found)
 
 
 def check_unchanged(shape: torch.Size, version: int, expected: int) -> None:
@@ -173,11 +176,14 @@ class LiveStorages:
         self._resizing: set[int] = set()
         # Whose a storage is shows only later, but holds for these moments too.
         self.snapshots: dict[str, Snapshot] = {}
+        # What lives on the host, and by how much that has changed what lasts in this step.
+        self.away: Counter[Use] = Counter()
+        self.moved_bytes = 0
 
     def begin_step(self) -> None:
-        self.snapshots = {}
+        self.snapshots, self.moved_bytes = {}, 0
         for entry in list(self.entries.values()):
-            if entry.owner not in (Use.WEIGHTS, Use.OPTIMIZER):
+            if entry.owner not in (Use.WEIGHTS, Use.OPTIMIZER, Use.FETCHED):
                 self.hand_over(entry, Use.OTHER)
         if (stats := self.allocator.statistics()) is None:
             gc.collect()
@@ -243,6 +249,16 @@ class LiveStorages:
             self._resizing.add(key)
         self._resize(entry, storage.nbytes())
         return entry
+
+    def has_left(self, storage: torch.UntypedStorage) -> None:
+        """It lives on the host now, or is about to be freed."""
+        if entry := self.entries.get(storage._cdata):
+            self.moved_bytes -= entry.nbytes * (entry.owner in LASTING)
+            self._free(storage._cdata)
+
+    def has_come(self, storage: torch.UntypedStorage, owner: Use) -> None:
+        self.note(storage, owner)
+        self.moved_bytes += storage.nbytes() * (owner in LASTING)
 
     def refresh(self, only_resizing: bool = False) -> None:
         for key in list(self._resizing if only_resizing else self.entries):
@@ -313,4 +329,5 @@ class LiveStorages:
 
     def _free(self, key: int) -> None:
         self._resizing.discard(key)
-        self._resize(self.entries.pop(key), 0)
+        if entry := self.entries.pop(key, None):
+            self._resize(entry, 0)

@@ -121,6 +121,8 @@ class Tracker:
         self.ceiling: Ceiling | None = None
         # Without it, no op is looked at before it runs.
         self.room: Room | None = None
+        # It is told of each storage that eager code is about to write to.
+        self.before_write: Callable[[torch.UntypedStorage], None] | None = None
         self.trained = False
         self.eager_flops = 0
         # The stages that ran again in backward, as under checkpoint().
@@ -140,7 +142,7 @@ class Tracker:
         self._saving_for: StageId | None = None
         self._producers: dict[Entry, StageId] = {}
         self._intervals: list[_Interval] = []
-        self._held_gradient_bytes = self._new_state_bytes = 0
+        self._held_gradient_bytes = self._new_state_bytes = self._outside_bytes = 0
         self.follow(storages)
 
     def follow(self, storages: LiveStorages) -> None:
@@ -166,7 +168,8 @@ class Tracker:
     def lasting_bytes(self) -> int:
         """What the step found alive but for gradients, and the optimizer state it made."""
         at_start = self.storages.snapshots["start"].bytes_of
-        return sum(at_start[use] for use in LASTING) + self._new_state_bytes
+        grown_bytes = self._new_state_bytes + self.storages.moved_bytes
+        return sum(at_start[use] for use in LASTING) + grown_bytes
 
     @property
     def peak_with_state(self) -> Snapshot:
@@ -217,7 +220,10 @@ class Tracker:
             if point.stages:
                 bases = points.setdefault(point, {})
                 bases[last.volume] = max(bases.get(last.volume, base), base, key=sum)
-        return Trace(points, self.lasting_bytes, self._held_gradient_bytes)
+        lasting_bytes, held_bytes = self.lasting_bytes, self._held_gradient_bytes
+        return Trace(
+            points, lasting_bytes, held_bytes, outside_bytes=self._outside_bytes
+        )
 
     def _is_dropped(self, call: Call) -> bool:
         return call.is_hooked and call.stage in self.replayed
@@ -241,11 +247,15 @@ class Tracker:
 
     def make_room(self, nbytes: int) -> None:
         if self.room:
-            self.room.make(self.storages.live_bytes + nbytes)
+            self.room.make(self.storages.live_bytes, nbytes)
 
     def before_op(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> int:
         """Return the workspace that an op is about to take, and no tensor shows."""
         is_eager = self._running is None
+        if self.before_write and op._schema.is_mutable:
+            written = [*args[:1], kwargs.get("out")]
+            for storage in storages_of(written, with_pooled=True):
+                self.before_write(storage)
         # An accelerator's records show that of a graph's kernels.
         is_recorded = not is_eager and self.storages.device.type != "cpu"
         if self.room is None or self._in_inference or is_recorded:
@@ -417,7 +427,7 @@ class Tracker:
         storages.meet(args, Use.EAGER)
         if not self._log.pending and not in_backward():
             storages.assign_state()
-            held_bytes = storages.bytes_of[Use.GRADIENTS]
+            held_bytes = self._gradient_bytes
             self._held_gradient_bytes = max(self._held_gradient_bytes, held_bytes)
         for storage in storages_of(args):
             if (entry := storages.entries.get(storage._cdata)) in self._producers:
@@ -508,8 +518,12 @@ class Tracker:
             if self._offloads:
                 held.update(call.inputs.values())
         eager_bytes = bytes_of[Use.EAGER] + sum(n - e.nbytes for e, n in held.items())
-        gradient_bytes = bytes_of[Use.GRADIENTS]
-        return BaseBytes(other_bytes - self.lasting_bytes, gradient_bytes, eager_bytes)
+        other_bytes -= self.lasting_bytes
+        return BaseBytes(other_bytes, self._gradient_bytes, eager_bytes)
+
+    @property
+    def _gradient_bytes(self) -> int:
+        return self.storages.bytes_of[Use.GRADIENTS] + self.storages.away[Use.GRADIENTS]
 
     def _observe(self, live_bytes: int) -> None:
         storages = self.storages
@@ -520,7 +534,9 @@ class Tracker:
         if live_bytes >= self._high_bytes and not is_record:
             self._high_bytes_of: Counter[Hashable] = storages.bytes_of.copy()
         self._high_bytes = max(self._high_bytes, live_bytes)
-        has_graph = self._waiting or self._running
+        if not (has_graph := self._waiting or self._running):
+            nbytes = storages.bytes_of[Use.EAGER] + storages.bytes_of[Use.UPDATE]
+            self._outside_bytes = max(self._outside_bytes, nbytes)
         for name in ("peak", "graph_peak") if has_graph else ("peak",):
             if live_bytes > storages.snapshots[name].nbytes:
                 known = self._high_bytes_of if is_record else storages.bytes_of
