@@ -5,11 +5,13 @@ run there in order of importance, until the time is up:
 
   gradients   the tests of recomputing, tiles, dropout and offloading
   times       `run.py gpu-time`: predictions, and step times against the rivals'
+  state       `run.py large`: the peaks and the waiting of a model that exceeds its limit
   others      the other device-generic tests, and `run.py check` on eight models
 """
 
 import argparse
 import contextlib
+import importlib.metadata
 import importlib.util
 import os
 import signal
@@ -27,7 +29,7 @@ from torch_knapsack.install.patchset import bundled_directory, PatchSet
 from torch_knapsack.install.wheel import find_site
 
 
-STAGES = "gradients", "times", "others"
+STAGES = "gradients", "times", "state", "others"
 
 # PyTorch's TestCase derives from expecttest's, which training images do not have. The
 # device-generic tests use nothing of it.
@@ -37,6 +39,8 @@ _NO_TESTS_RAN = 5
 _FIRST_TESTS = [f"test_ac_device_{x}.py" for x in ("gradients", "tiles", "offload")]
 # It cannot share the card with the harness.
 _FILLS_THE_CARD = "test_ac_device_steps.py"
+# With gradients and Adam's state it takes 12 GiB.
+_LARGE = "llama-3b --layers 8 --batch-size 4 --limit 8GiB --host 24GiB --waiting"
 
 
 class Runs:
@@ -127,6 +131,12 @@ def _run_stages(
         if "times" in args.stages and args.device == "cuda":
             output = args.output.with_stem(f"{args.output.stem}-times")
             runs.benchmark("gpu-time", "--output", output)
+        if "state" in args.stages and args.device == "cuda":
+            major, minor, *_ = importlib.metadata.version("torch").split(".")
+            if (int(major), int(minor)) >= (2, 13):
+                runs.benchmark("large", *_LARGE.split())
+            else:
+                print("state: skipped, as it needs PyTorch 2.13 or later", flush=True)
         if "others" in args.stages:
             # The tests are short, and run while the harness's arms are still compiling.
             done = pool.map(runs.test, tests.values())

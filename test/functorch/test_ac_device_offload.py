@@ -1,22 +1,28 @@
 # Owner(s): ["module: functorch"]
 import contextlib
+import gc
 import itertools
+import mmap
+import re
 import unittest
 import weakref
 from collections import Counter, defaultdict
+from pathlib import Path
 from unittest import mock
 
-from ac_common import needs_values
-from ac_common_limit import MemoryLimitTestCase, Model, train
+from ac_common import has_values, needs_values
+from ac_common_limit import MemoryLimitTestCase, Model, tokens, train
 
 import torch
+import torch.distributed as dist
 from torch._dynamo.memory_limit.host.fetch import Fetcher
-from torch._dynamo.memory_limit.host.homes import can_move, Transfer
+from torch._dynamo.memory_limit.host.homes import can_move, Mover, Transfer
 from torch._dynamo.memory_limit.host.link import Link, Slot
 from torch._dynamo.memory_limit.host.pool import HostPool
 from torch._functorch import config
 from torch._functorch._activation_checkpointing import cards
 from torch._functorch._activation_checkpointing.device import describe_device
+from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from torch.testing._internal.common_device_type import instantiate_device_type_tests
 from torch.testing._internal.common_utils import (
     parametrize,
@@ -24,6 +30,7 @@ from torch.testing._internal.common_utils import (
     slowTest,
     subtest,
 )
+from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.memory_limit import MemoryLimit
@@ -347,6 +354,54 @@ class TestStateOnTheHost(MemoryLimitTestCase):
             steps(1)
         pinned_bytes = torch.cuda.host_memory_stats()["allocated_bytes.peak"]
         self.assertTrue(2 * GiB < pinned_bytes <= 4 * GiB, pinned_bytes)
+
+    @slowTest
+    def test_the_host_never_holds_the_model_twice(self, device):
+        def held_bytes():
+            """The mock's pinned memory is not resident."""
+            nbytes = (
+                int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+            )
+            stats = torch.cuda.host_memory_stats()
+            pinned_bytes = stats.get("allocated_bytes.current", 0)
+            return nbytes + (0 if has_values(device) else pinned_bytes)
+
+        def move(*args, real=Mover.move):
+            seen.append(held_bytes())
+            return real(*args)
+
+        # What compiling and CUDA take is PyTorch's own.
+        self.job(MemoryLimit("640MiB", host="4GiB"), device)[-1](3)
+        gc.collect()
+        torch._C._host_emptyCache()
+        seen, start_bytes = [], held_bytes()
+        limit = MemoryLimit("640MiB", host="4GiB")
+        with mock.patch.object(Mover, "move", move):
+            *_, steps = self.job(limit, device)
+            self.assertLess(max(seen) - start_bytes, 1.15 * 768 * 2**20)
+            while not limit.settled:
+                steps(1)
+        taken_bytes = float(re.search(r"taken +([\d.]+) GiB", str(limit))[1]) * GiB
+        self.assertLess(held_bytes() - start_bytes, 1.15 * taken_bytes)
+
+    @slowTest
+    def test_the_limit_holds_beside_the_offloading_of_fsdp2(self, device):
+        dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+        self.addCleanup(dist.destroy_process_group)
+        model, mesh = compiled(device), dist.init_device_mesh("cuda", (2,))
+        for module in (*model.layers, model):
+            fully_shard(module, mesh=mesh, offload_policy=CPUOffloadPolicy())
+        optimizer = torch.optim.AdamW(model.parameters())
+        limit, ids = MemoryLimit(LIMIT, host="4GiB"), tokens(LENGTH).to(device)
+        torch.cuda.reset_peak_memory_stats()
+        for _ in range(5):
+            with limit:
+                model(ids).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        self.assertLessEqual(torch.cuda.max_memory_reserved(), LIMIT)
+        self.assertEqual({x.device.type for x in model.parameters()}, {"cpu"})
+        self.assertNotRegex(str(limit), "offloaded at once +0 B|on the host")
 
     @slowTest
     @config.patch(activation_memory_tiling=False)

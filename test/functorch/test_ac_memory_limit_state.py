@@ -101,6 +101,17 @@ def slow(value, name):
     return subtest(value, name, decorators=[slowTest])
 
 
+def freeze(model):
+    for name, weight in model.named_parameters():
+        weight.requires_grad_("norm" in name)
+
+
+class Upcasting(torch.nn.Linear):
+    def forward(self, x):
+        weights = (own.to(x.dtype) for own in self.parameters())
+        return torch.nn.functional.linear(x, *weights)
+
+
 def muon(groups):
     return torch.optim.Muon(groups[:1])
 
@@ -201,12 +212,33 @@ class TestStateOnTheHost(MemoryLimitTestCase):
 
         self.compare(Job.train, optimizer=Normalized)
 
-    def test_frozen_weights_are_fetched_ahead_and_never_copied_back(self):
-        def freeze(model):
-            for name, weight in model.bfloat16().named_parameters():
-                weight.requires_grad_("norm" in name)
+    @slowTest
+    def test_lbfgs_trains_beside_frozen_weights(self):
+        def run(job):
+            def closure():
+                job.optimizer.zero_grad()
+                (loss := job.loss(tokens(LENGTH))).backward()
+                return loss
 
-        job = self.compare(Job.train, 3 * MiB // 2, prepare=freeze)
+            for _ in range(4):
+                with job.block():
+                    job.optimizer.step(closure)
+
+        lbfgs = functools.partial(torch.optim.LBFGS, max_iter=2)
+        self.compare(run, prepare=freeze, optimizer=lbfgs)
+
+    @parametrize(
+        "dtype,size",
+        [(torch.bfloat16, 3 * MiB // 2), slow((torch.float8_e4m3fn, MiB), "float8")],
+    )
+    def test_frozen_weights_are_fetched_ahead_and_never_copied_back(self, dtype, size):
+        def prepare(model):
+            freeze(model.bfloat16())
+            for module in model.layers.modules():
+                if isinstance(module, torch.nn.Linear):
+                    module.to(dtype).__class__ = Upcasting
+
+        job = self.compare(Job.train, size, prepare=prepare)
         frozen = [x for x in job.model.layers.parameters() if is_on_host(x)]
         addresses, copies = {x.data_ptr() for x in frozen}, []
 

@@ -255,9 +255,10 @@ class TestPredictions(BudgetTestCase):
                 with torch.autocast("cpu"):
                     return super().forward(x)
 
-        first, second = (nn.Conv2d(128, 128, 3, padding=1) for _ in range(2))
+        # Weights dominate, since the kernel's own scratch differs by an image between CPUs.
+        first, second = (nn.Conv2d(256, 256, 3, padding=1) for _ in range(2))
         model = Autocast(first, nn.ReLU(), second, nn.ReLU()).requires_grad_(False)
-        x = torch.randn(1, 128, 16, 16, requires_grad=True)
+        x = torch.randn(1, 256, 8, 8, requires_grad=True)
         with without_onednn():
             self.assertPredicted(
                 model, x, 0.0, "inductor", activation_memory_tiling=False

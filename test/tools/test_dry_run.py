@@ -205,7 +205,7 @@ class TestDryRun(MemoryLimitTestCase):
         for limit_bytes in (200 * GIB, 40 * GIB):
             run = DryRun(training, limit_bytes, 0)
             self.assertTrue(run.settle() and run.controller.is_settled)
-            found.append((run.peak.nbytes, run.seconds))
+            found.append((run.peak.nbytes, run.seconds(1)))
         (free_bytes, free_seconds), (nbytes, seconds) = found
         self.assertTrue(nbytes <= 40 * GIB < free_bytes)
         self.assertGreater(seconds, 1.05 * free_seconds)

@@ -243,7 +243,7 @@ class TestEstimate(MemoryLimitTestCase):
             # Where activations fill the card, LoRA is not enough. Where state does, no
             # smaller batch is.
             subtest((1024, 48, ["batch_size", "host", "cards"]), name="activations"),
-            subtest((2048, 1, ["lora", "cards"]), name="state"),
+            subtest((2048, 1, ["host", "lora", "cards"]), name="state"),
         ],
     )
     def test_each_change_that_is_named_fits(self, width, batch_size, expected):
@@ -253,6 +253,15 @@ class TestEstimate(MemoryLimitTestCase):
         self.assertEqual([next(iter(change.options)) for change in changes], expected)
         for change in changes:
             self.assertTrue(estimate(**asked | change.options).fits)
+
+    @slowTest
+    def test_state_on_the_host_fits_and_leaves_the_rivals_as_they_are(self):
+        save_llama("llama", 2048, layers=16)  # Its weights alone take 1.1 GiB.
+        without, answer = (estimate("llama", "1.5GiB", host=x) for x in (None, "8GiB"))
+        self.assertEqual((without.fits, answer.fits), (False, True))
+        self.assertRegex(answer.table, "(?s)weights on the host.*state on the host")
+        self.assertEqual(answer.rivals, without.rivals)
+        self.assertFalse(estimate("llama", "1.5GiB", host="2GiB").fits)
 
     @slowTest
     def test_search_for_a_tiny_model_ends(self):

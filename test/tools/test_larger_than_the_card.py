@@ -6,13 +6,14 @@ import functools
 import tempfile
 import unittest
 from pydoc_data.topics import topics
+from unittest import mock
 
 import bitsandbytes
 import datasets
 import transformers
 import trl
 from ac_common_limit import MemoryLimitTestCase, Model, tokens
-from test_ac_memory_limit_state import Job, tight
+from test_ac_memory_limit_state import freeze, Job, tight
 from test_lightning import Logger, pl
 from test_pretrained import DECODER
 
@@ -56,6 +57,23 @@ class TestLargerThanTheCard(MemoryLimitTestCase):
         # No peak is checked: on the CPU its custom op makes temporaries, which no limit sees.
         self.assertTrue((ours := job(tight()).train()).values() == expected)
         self.assertRegex(str(ours.limit), "optimizer state on the host")
+
+    @slowTest
+    @config.patch(activation_memory_tiling=False)
+    def test_4_bit_weights_give_the_same_bits(self):
+        def quantize(model):
+            freeze(model)
+            for path, old in list(model.layers.named_modules()):
+                if isinstance(old, torch.nn.Linear):
+                    new = bitsandbytes.nn.Linear4bit(*old.weight.shape[::-1], False)
+                    model.layers.set_submodule(
+                        path, new.to("cpu").requires_grad_(False)
+                    )
+
+        expected = Job(prepare=quantize).train().values()
+        ours = Job(tight(15 * 2**16), prepare=quantize).train()
+        self.assertTrue(ours.values() == expected)
+        self.assertRegex(str(ours.limit), "weights on the host")
 
     @slowTest
     def test_lightning_takes_a_placed_model(self):
@@ -128,7 +146,10 @@ class TestLargerThanTheCard(MemoryLimitTestCase):
         plain, ours = self.folder(), self.folder()
         expected = train(plain)
         train(ours, MemoryLimit("1GiB", "cpu", host="3GiB"), [Stop()])
-        found = train(ours, MemoryLimit("1GiB", "cpu", host="3GiB"), resume=True)
+        with mock.patch("torch.load", wraps=torch.load) as read:
+            found = train(ours, MemoryLimit("1GiB", "cpu", host="3GiB"), resume=True)
+        (call,) = (x for x in read.mock_calls if x.args[0].endswith("optimizer.pt"))
+        self.assertTrue(call.kwargs["mmap"])  # Or the host would hold the state twice.
         theirs = weights(plain)
         error = (weights(ours) - theirs).norm() / (theirs - weights(DECODER)).norm()
         print(expected, found, float(error))

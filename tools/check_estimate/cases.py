@@ -63,6 +63,13 @@ CASES = {
     "llama-8b-long": Case(
         LLAMA_8B, "RTX 4090", _batch(1, 49152, lora=16, host="64GiB")
     ),
+    "llama-8b-larger": Case(
+        LLAMA_8B, "RTX 4090", _batch(2, 4096, accumulate=4, host="64GiB")
+    ),
+    "llama-3b-larger": Case(LLAMA_3B, "RTX 4090", _batch(2, 2048, host="32GiB")),
+    "llama-70b-larger": Case(
+        LLAMA_70B, "H100", _batch(4, 8192, lora=16, host="128GiB")
+    ),
     "llama-8b-qlora": Case(
         LLAMA_8B, "RTX 4090", _batch(2, 4096, lora=16, load_in_4bit=True)
     ),

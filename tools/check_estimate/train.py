@@ -35,8 +35,11 @@ def _model(folder: str, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         config.model_type,
         hf.AutoModelForCausalLM if length else hf.AutoModelForImageClassification,
     )
-    with torch.device("cuda"):
+    with torch.device("meta" if options.get("host") else "cuda"):
         model = loader.from_config(config, dtype=dtype)
+    if options.get("host"):  # It may be too large to be built on the card.
+        model.to_empty(device="cpu").tie_weights()
+    with torch.device("cuda"):
         labels = torch.ones((rows, length) if length else (rows,), dtype=torch.long)
         if length:
             return model, {"input_ids": labels.clone(), "labels": labels}
@@ -69,6 +72,9 @@ def train(folder: str, options: dict[str, Any], arm: str) -> int | None:
     """The allocator's peak in a settled step, or None if the step does not fit."""
     model, batch = _model(folder, options)
     model = (_adapted(model, options) if options.get("lora") else model).train()
+    is_ours = arm in ("layers", "whole")
+    limit: Any = is_ours and MemoryLimit("90%", host=options.get("host"))
+    model = limit.place(model) if limit else model.cuda()
     loss_of, layers = model, layers_of(model)
     if arm == "layers":
         loss_of = LossByLayer(model, dynamic=False)
@@ -89,8 +95,6 @@ def train(folder: str, options: dict[str, Any], arm: str) -> int | None:
             fully_shard(module)
     trained = [x for x in model.parameters() if x.requires_grad]
     optimizer = OPTIMIZERS[options.get("optimizer", "adamw")](trained)
-    is_ours = arm in ("layers", "whole")
-    limit: Any = is_ours and MemoryLimit("90%", host=options.get("host"))
 
     def one_loss() -> torch.Tensor:
         with torch.autocast("cuda", torch.bfloat16, "autocast" in options):

@@ -10,6 +10,7 @@ from transformers import Trainer, TrainerCallback
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import _state_load_hooks
 from torch.utils.memory_limit import MemoryLimit
 from torch_knapsack.trainers.ddp import inside_ddp
 from torch_knapsack.trainers.largest import first_shape, largest_batch
@@ -24,6 +25,14 @@ __all__ = ["limit_memory"]
 
 check_version("transformers")
 check_version("accelerate")
+
+_WRAPPED = (
+    "training_step",
+    "compute_loss",
+    "prediction_step",
+    "log",
+    "_load_optimizer_and_scheduler",
+)
 
 
 def limit_memory(
@@ -99,11 +108,9 @@ class _Limiter(TrainerCallback):
                 # Accelerate would compile the whole model, with its logits among the outputs.
                 plugin = trainer.accelerator.state.dynamo_plugin
                 stack.enter_context(replaced(plugin, "backend", DynamoBackend.NO))
-                for name in ("training_step", "compute_loss", "prediction_step", "log"):
-                    original, wrapper = (
-                        getattr(trainer, name),
-                        getattr(self, f"_{name}"),
-                    )
+                for name in _WRAPPED:
+                    original = getattr(trainer, name)
+                    wrapper = getattr(self, f"_{name.lstrip('_')}")
                     own = functools.wraps(original)(
                         functools.partial(wrapper, original)
                     )
@@ -177,6 +184,17 @@ class _Limiter(TrainerCallback):
         if "loss" in logs:
             logs.update(self.steps.metrics())
         original(logs, *args, **kwargs)
+
+    def _load_optimizer_and_scheduler(self, original: Any, *args: Any) -> None:
+        """Trainer reads all state at once, and on several ranks onto the card."""
+        read = torch.load
+
+        def mapped(path: Any, **options: Any) -> Any:
+            return read(path, **options | {"map_location": "cpu", "mmap": True})
+
+        # There is a hook once a model has been placed.
+        with replaced(torch, "load", mapped if _state_load_hooks else read):
+            original(*args)
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         if largest := largest_batch(self._trainer):

@@ -19,7 +19,7 @@ _RIVALS = {
 @dataclasses.dataclass(frozen=True)
 class Cost:
     peak_bytes: int
-    # Of the step's forward and backward passes.
+    # Of the step's forward and backward passes, and of all waiting for the link.
     seconds: float
 
 

@@ -127,7 +127,7 @@ class FakeTraining:
         if setup.lora:
             step = _with_lora(self.world, step, setup.lora, setup)
         layers = layers_of(step.model)
-        self._root = _Root(step)
+        self.model, self._root = step.model, _Root(step)
         self.can_checkpoint, self.has_head = bool(layers), step.head is not None
         if setup.cards > 1:
             self._shard([*layers, self._root])

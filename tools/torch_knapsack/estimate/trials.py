@@ -154,12 +154,13 @@ class Trials:
             scale = setup.accumulate / training.batches
             if not (is_met := run.settle()):
                 self._lowest[setup] = Lowest.of(run)
-            planned = Cost(run.peak.nbytes, scale * run.seconds)
+            planned = Cost(run.peak.nbytes, run.seconds(scale))
             table = report.table(run.status(), self._choice.name)
             slowdown = run.controller.work.slowdown
             if setup not in self._lowest:
                 self._lowest[setup] = Lowest.of(run)
             self.progress("comparing")
+            run.bring_back()
             rivals = dict(_rivals(training, scale))
         lowest = self._lowest[setup]
         fits = is_met and self.fits(lowest)
@@ -170,7 +171,7 @@ class Trials:
         with self._compiled(setup) as training:
             run = DryRun(training, limit_bytes, setup.host or 0)
             scale = setup.accumulate / training.batches
-            return Cost(run.peak.nbytes, scale * run.seconds) if run.settle() else None
+            return Cost(run.peak.nbytes, run.seconds(scale)) if run.settle() else None
 
 
 def _rivals(training: FakeTraining, scale: float) -> Iterator[tuple[str, Cost | None]]:

@@ -610,8 +610,7 @@ class Controller:
 
     def _host_for_state(self, lowest: Snapshot) -> int | None:
         """Likewise, if weights, gradients and optimizer state were to live there."""
-        is_real = self._storages.device == self.device and can_move(self.device)
-        if not is_real or (self._link and self._link.pool.failure):
+        if not can_move(self.device) or (self._link and self._link.pool.failure):
             return None
         census = self._keeper.census if self._keeper else Census(self._storages)
         census.enroll(self._storages.scan_heap())

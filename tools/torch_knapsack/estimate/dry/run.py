@@ -9,10 +9,19 @@ from typing import Any, NamedTuple, Protocol, TYPE_CHECKING
 
 import torch
 from torch._dynamo.memory_limit.controller import Controller, Equipment
+from torch._dynamo.memory_limit.host.arena import Arena
+from torch._dynamo.memory_limit.host.homes import can_move, home_of, movable, Mover
 from torch._dynamo.memory_limit.host.link import Link
+from torch._dynamo.memory_limit.host.place import bytes_to_place, bytes_to_send, place
 from torch._dynamo.memory_limit.host.pool import HostPool
+from torch._dynamo.memory_limit.plan.placement import HOST_SLACK
 from torch._dynamo.memory_limit.trace.calls import CallLog
-from torch._dynamo.memory_limit.trace.storages import LiveStorages, storages_of, Use
+from torch._dynamo.memory_limit.trace.storages import (
+    LiveStorages,
+    mark_as_pooled,
+    storages_of,
+    Use,
+)
 from torch._dynamo.memory_limit.trace.tracker import Tracker
 from torch._functorch import config
 from torch._functorch._activation_checkpointing.device import (
@@ -34,13 +43,14 @@ if TYPE_CHECKING:
     from .tensors import FakeWorld
 
 
-_CPU = torch.device("cpu")
+_CPU, _META = torch.device("cpu"), torch.device("meta")
 # A limit that has not settled by then never will, as nothing changes between dry steps.
 _MOST_STEPS = 12
 
 
 class Training(Protocol):
     world: FakeWorld
+    model: torch.nn.Module
 
     def passes(self) -> None:
         """The forward and backward passes of one step."""
@@ -73,8 +83,11 @@ class _Storages(LiveStorages):
 
     def __init__(self, world: FakeWorld, card_bytes: float = math.inf) -> None:
         self._world, self.blocks = world, Blocks(card_bytes)
-        super().__init__(torch.device("meta"), self.blocks)
+        super().__init__(_META, self.blocks)
         self._block_of: dict[Entry, Block] = {}
+
+    def scan_heap(self) -> list[Any]:
+        return list(filter(self._world.owns, super().scan_heap()))
 
     def refresh(self, only_resizing: bool = False) -> None:
         """There is no need, which saves looking at every storage for each op."""
@@ -110,12 +123,15 @@ class _Storages(LiveStorages):
 
 class _Pool(HostPool):
     def _new_slab(self, nbytes: int) -> Any:
-        return nbytes
+        mark_as_pooled(slab := torch.UntypedStorage(nbytes, device=_META))
+        return slab
 
 
 class _Link(Link):
     def copy(self, *_: Any, **__: Any) -> Any:
         return self._stream.record_event()
+
+    start = copy
 
 
 class DryRun:
@@ -130,11 +146,32 @@ class DryRun:
     ) -> None:
         self._training, self._kernels = training, EagerKernels()
         self._storages = _Storages(training.world, card_bytes)
-        link = _Link(_CPU, _Pool(host_bytes, is_pinned=False)) if host_bytes else None
-        equipment = Equipment(self._storages, link)
+        equipment, self._mover = Equipment(self._storages, None), None
+        if host_bytes:
+            link = _Link(_CPU, pool := _Pool(host_bytes, is_pinned=False))
+            arena = Arena(pool, _META) if can_move(_CPU) else None
+            equipment = Equipment(self._storages, link, arena)
+            if arena:
+                self._mover = Mover(link, arena)
+                self._place(self._mover, limit_bytes)
         self.controller = Controller(
             _CPU, lambda _: limit_bytes, False, host_bytes, equip=lambda *_: equipment
         )
+
+    def _place(self, mover: Mover, limit_bytes: int) -> None:
+        """As ``MemoryLimit.place`` does."""
+        model, free_bytes = self._training.model, mover.arena.free_bytes / HOST_SLACK
+        if nbytes := bytes_to_send(bytes_to_place(model), limit_bytes, int(free_bytes)):
+            with self._training.world.building():
+                place(model, mover, nbytes)
+
+    def bring_back(self) -> None:
+        """Leave the training's state as a step without a limit would find it."""
+        if self._mover:
+            for storage in filter(
+                home_of, movable(self._training.world.tensors(), _META)
+            ):
+                self._mover.move(storage, Use.OTHER)
 
     def _take_step(self) -> None:
         training, self._kernels.seconds = self._training, 0
@@ -157,9 +194,15 @@ class DryRun:
 
     def lowest(self) -> Snapshot:
         """The peak on the leanest plans, which a refusal has shown if there was one."""
-        if not self.controller.unmet:
-            self.controller.measure_leanest()
+        own = self.controller
+        # The state that a first step makes can leave for the host only in a second.
+        for _ in range(1 if own.steps or not self._mover else 2):
+            if own.unmet:
+                break
+            own.measure_leanest()
             self._take_step()
+            if self.peak.nbytes <= own.limits.nbytes:
+                break
         return self.peak
 
     @property
@@ -181,10 +224,12 @@ class DryRun:
         """Whether the card had no block for a tensor, as can happen below the limit."""
         return self._storages.blocks.has_run_out
 
-    @property
-    def seconds(self) -> float:
-        """Of the last step's passes."""
-        return self._kernels.seconds + self.controller.work.total_seconds
+    def seconds(self, scale: float) -> float:
+        """Of ``scale`` times the last step's passes, and of what its update waits."""
+        placement = self.controller.plan.placement
+        seconds = self._kernels.seconds + self.controller.work.total_seconds
+        seconds -= placement.update_seconds + placement.waiting_in_update
+        return scale * seconds + placement.waiting_in_update
 
 
 class EagerStep(NamedTuple):

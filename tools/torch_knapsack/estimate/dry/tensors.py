@@ -252,10 +252,10 @@ class FakeWorld:
         """All that are alive."""
         gc.collect()
         found = (x for x in gc.get_objects() if issubclass(type(x), torch.Tensor))
-        return [x for x in found if self._owns(x)]
+        return [x for x in found if self.owns(x)]
 
-    def _owns(self, tensor: Any) -> bool:
+    def owns(self, tensor: Any) -> bool:
         if is_traceable_wrapper_subclass(tensor):
             names, _ = tensor.__tensor_flatten__()
-            return any(self._owns(getattr(tensor, name)) for name in names)
+            return any(self.owns(getattr(tensor, name)) for name in names)
         return type(tensor) is FakeTensor and tensor.fake_mode is self.mode

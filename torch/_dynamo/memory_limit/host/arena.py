@@ -46,7 +46,8 @@ class _Slab:
 
     @staticmethod
     def _retire(_: torch.UntypedStorage, device: torch.device) -> None:
-        torch.get_device_module(device).synchronize(device)
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
 
     def take(self, nbytes: int) -> int | None:
         merge_into(self._free, self.returned)
@@ -85,7 +86,10 @@ class Block:
 
 
 class Arena:
-    """Its slabs count toward the limit of ``pool``. Their sizes are powers of two."""
+    """
+    Its slabs count toward the limit of ``pool``. Their sizes are powers of two. ``device`` is
+    that of the storages that live in it.
+    """
 
     def __init__(self, pool: HostPool, device: torch.device) -> None:
         self.pool, self.device = pool, device

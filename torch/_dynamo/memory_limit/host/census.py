@@ -8,11 +8,10 @@ from typing import Any, TYPE_CHECKING
 
 import torch
 from torch._functorch._activation_checkpointing.analysis.ops import tensor_bytes
-from torch._subclasses.fake_tensor import is_fake
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakTensorKeyDictionary
 from ..plan.placement import Inventory, Reader, Weight
-from ..trace.storages import Use
+from ..trace.storages import storages_of, Use
 from .gradients import storage_of_gradient
 from .homes import movable
 from .update import least_state
@@ -65,7 +64,10 @@ class Census:
             if not isinstance(x, torch.nn.Parameter):
                 continue
             self.is_sharded |= hasattr(x, "device_mesh") or hasattr(x, "_is_flat_param")
-            if x not in self._numbers and x.device == self._device and not is_fake(x):
+            storages = storages_of([x], with_pooled=True)
+            if x not in self._numbers and any(
+                s.device == self._device for s in storages
+            ):
                 self._numbers[x] = len(self._weights)
                 self._weights.append(weakref.ref(x))
                 self._storages.meet([x], Use.WEIGHTS)

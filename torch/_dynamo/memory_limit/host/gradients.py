@@ -26,8 +26,9 @@ def storage_of_gradient(weight: torch.Tensor) -> torch.UntypedStorage | None:
     grad = weight.grad
     if grad is None or not is_plain(grad) or grad.layout != torch.strided:
         return None
-    own = (x for x in movable([grad], grad.device) if x.nbytes() == tensor_bytes(grad))
-    return next(own, None)
+    storage = grad.untyped_storage()
+    is_whole = storage.nbytes() == tensor_bytes(grad)
+    return storage if is_whole and movable([grad], storage.device) else None
 
 
 class _Trip(NamedTuple):

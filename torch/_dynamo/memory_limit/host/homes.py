@@ -56,6 +56,8 @@ def movable(values: Iterable[Any], device: torch.device) -> list[torch.UntypedSt
 
 def storage_over(nbytes: torch.Tensor, device: torch.device) -> torch.UntypedStorage:
     """It does not own them."""
+    if device.type == "meta":
+        return torch.UntypedStorage(len(nbytes), device=device)
     address = nbytes.data_ptr()
     return torch._C._construct_storage_from_data_pointer(address, device, len(nbytes))  # type: ignore[return-value]
 
@@ -125,7 +127,7 @@ class Mover:
         self.link, self.arena, self.storages = link, arena, storages
 
     def allocate(self, nbytes: int, use: Use) -> torch.Tensor:
-        empty = torch.empty(nbytes, dtype=torch.uint8, device=self.link.device)
+        empty = torch.empty(nbytes, dtype=torch.uint8, device=self.arena.device)
         if self.storages and (
             entry := self.storages.note(empty.untyped_storage(), use)
         ):

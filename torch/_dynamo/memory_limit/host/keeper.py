@@ -235,7 +235,7 @@ class Keeper:
             self._storages.moved_bytes += nbytes
 
     def _weights(self, numbers: tuple[int, ...]) -> Weights:
-        return Weights(list(self.census.weights(numbers).values()), self._link.device)
+        return Weights(list(self.census.weights(numbers).values()), self.arena.device)
 
     def _fetch(self, numbers: tuple[int, ...], is_backward: bool) -> bool:
         """Return whether a call has begun, that ``_fetcher.end`` must end."""

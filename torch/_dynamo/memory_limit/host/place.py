@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import sys
 from typing import Any, TYPE_CHECKING
 
 import torch
@@ -18,6 +20,8 @@ if TYPE_CHECKING:
 
 # Shares of the room: a model below the first stays whole, and any other takes the second.
 _WHOLE, _PART = 0.75, 0.5
+# So much of a model may have moved before the system gets its memory back.
+_FREED = 0.02
 
 
 def bytes_to_place(model: torch.nn.Module, device: torch.device | None = None) -> int:
@@ -39,12 +43,18 @@ def _with_own_memory(x: torch.Tensor) -> torch.Tensor:
     return x if all(own.resizable() for own in storages_of([x])) else x.clone()
 
 
+def _return_freed_memory() -> None:
+    """glibc keeps freed blocks of up to 32 MiB, of which a model may consist."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
+
+
 def keep_loaded_state(mover: Mover, limit_bytes: int, state: dict[Any, Any]) -> None:
     """An optimizer has loaded one weight's ``state``, of which there may be much more."""
-    device = mover.link.device
+    device = mover.arena.device
     stats = Allocator(device).statistics()
+    state.update(tree_map_only(torch.Tensor, _with_own_memory, state))
     if stats is None or stats.allocated_bytes > _WHOLE * limit_bytes:
-        state.update(tree_map_only(torch.Tensor, _with_own_memory, state))
         for storage in movable(tree_leaves(state), device):
             if not home_of(storage):
                 mover.move(storage, Use.OPTIMIZER)
@@ -61,10 +71,15 @@ def place(model: torch.nn.Module, mover: Mover, nbytes: int) -> None:
             nbytes -= sizes[index]
     del weights
 
+    freed_bytes = 0
     for path, module in model.named_modules():
         module._apply(lambda x: _with_own_memory(x.to(device)), recurse=False)
+        freed_bytes += total_bytes(storages_of(module.parameters(recurse=False)))
+        if freed_bytes > _FREED * sum(sizes):
+            _return_freed_memory()
+            freed_bytes = 0
         for name, weight in module.named_parameters(path, recurse=False):
-            for storage in movable([weight] * (name in leaving), device):
+            for storage in movable([weight] * (name in leaving), mover.arena.device):
                 if not home_of(storage):
                     mover.move(storage, Use.WEIGHTS)
     mover.arena.shrink()

@@ -79,7 +79,7 @@ def step_in_parts(
             states = [optimizer.state.get(x) for x in part]
             tensors = tree_leaves((part, [x.grad for x in part], states))
             with contextlib.ExitStack() as stack:
-                for storage in filter(home_of, movable(tensors, mover.link.device)):
+                for storage in filter(home_of, movable(tensors, mover.arena.device)):
                     stack.enter_context(mover.on_device(storage))
                 step(_with_groups(optimizer, [{**group, "params": part}]))
     return (_with_groups(optimizer, []), closure and (lambda: loss)), {}

@@ -74,6 +74,9 @@ class Placement(NamedTuple):
     # In a step: what crosses the link, and how long the device waits for that.
     link_bytes: int = 0
     seconds: float = 0
+    # The part of that after the last backward, and what that work takes with all on the device.
+    waiting_in_update: float = 0
+    update_seconds: float = 0
     # For how long a stage's forward and backward then have the link in use.
     busy: Mapping[StageId | None, tuple[float, float]] = {}
 
@@ -134,6 +137,13 @@ class Prices:
         )
         reads = updated + _GRADIENT_READS * gradient_bytes
         writes = updated + _GRADIENT_WRITES * gradient_bytes
+        waiting = self._device.link_seconds(reads, writes)
+        passed_bytes = sum(
+            2 * (x.nbytes + x.state_bytes)
+            + (_GRADIENT_READS + _GRADIENT_WRITES) * x.gradient_bytes
+            for x in known
+            if x.gradient_bytes
+        )
         traveling = two_in_a_row(sent) if batches > 1 else max(sent, default=0)
         late_bytes = sum(known[i].gradient_bytes for i in inventory.late)
         return Placement(
@@ -149,7 +159,9 @@ class Prices:
             + (2 * batches - 1) * gradient_bytes
             + reads
             + writes,
-            seconds + self._device.link_seconds(reads, writes),
+            seconds + waiting,
+            waiting,
+            passed_bytes / self._device.memory_bandwidth,
             busy,
         )
 
@@ -206,7 +218,7 @@ class Prices:
         known, moves = self._inventory.weights, sorted(self._moves())
         most_bytes = min(sum(map(sum, known)), host_bytes / HOST_SLACK)
         chosen: list[set[int]] = [set(), set(), set()]
-        row, nbytes = [Placement()], 0
+        row, nbytes = [self.of(*Placement().content)], 0
         for *_, field, i in moves:
             if nbytes + known[i][field] > most_bytes:
                 break

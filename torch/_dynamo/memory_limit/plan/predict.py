@@ -73,7 +73,7 @@ def calls_by_plan(
 
 
 class Work(NamedTuple):
-    """That of all of a step's graphs: if nothing is recomputed, and what plans add."""
+    """That of a step's graphs, and with a host its update: as it is, and what plans add."""
 
     seconds: float
     added_seconds: float
@@ -84,7 +84,8 @@ class Work(NamedTuple):
 
     @classmethod
     def of(cls, graphs: Iterable[Graph], plan: StepPlan) -> Work:
-        seconds, added, waiting = 0.0, 0.0, plan.placement.seconds
+        placement, added = plan.placement, 0.0
+        seconds, waiting = placement.update_seconds, placement.seconds
         flops = recomputed = 0
         for graph in graphs:
             waiting += sum(x.offload.seconds for x in graph.under(plan).stages.values())
