@@ -299,6 +299,10 @@ class TestOffload(MemoryLimitTestCase):
 class TestStateOnTheHost(MemoryLimitTestCase):
     """The weights take 768 MiB, and with gradients and Adam's state 3 GiB."""
 
+    def setUp(self):
+        super().setUp()
+        torch._C._host_emptyCache()  # It has what earlier tests have pinned.
+
     def job(self, limit, device, **options):
         model = Model(width=1024, depth=24)
         model = limit.place(model) if limit else model.to(device)

@@ -327,6 +327,13 @@ class TestStateOnTheHost(MemoryLimitTestCase):
                 job.optimizer.zero_grad()
             self.assertTrue(job.values() == expected)
 
+    def test_state_that_is_over_the_limit_already_leaves_before_the_step(self):
+        job = Job().train(1)
+        job.limit = limit = tight()
+        job.train(2)
+        self.assertLessEqual(limit.peak_bytes, 3 * MiB)
+        self.assertNotIn("exceeded", limit._controller.notes)
+
     def test_a_step_that_fits_moves_nothing(self):
         with mock.patch.object(Mover, "start", side_effect=AssertionError):
             job = Job(tight(24 * MiB)).train()

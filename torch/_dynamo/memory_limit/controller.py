@@ -301,6 +301,8 @@ class Controller:
                 self.device, limits, nbytes, host_for_state(nbytes)
             )
             raise torch.OutOfMemoryError(f"{refusal}\n{as_out_of_memory(self.device)}")
+        if keeper.overflows:
+            keeper.make_way(limits)
 
     def _keep_state(self, step: Step) -> None:
         if self._keeper:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import sys
 from typing import Any, TYPE_CHECKING
 
@@ -79,10 +80,19 @@ class Keeper:
 
     def survey(self, limits: Limits) -> int:
         """Before a step that no plan is trusted for. Return the least that state will take."""
+        gc.collect()
         self.census.enroll(self._storages.scan_heap())
         nbytes = self.census.least_bytes()
         self.overflows = nbytes > _OVERFLOWING * limits.nbytes
         return nbytes
+
+    def make_way(self, limits: Limits) -> None:
+        """State that is over the limit as a step begins would be that step's peak."""
+        left = [(use, x) for _, use, x in self.census.everything() if not home_of(x)]
+        over_bytes = total_bytes(x for _, x in left) - _OVERFLOWING * limits.nbytes
+        for use, storage in left:
+            if over_bytes > 0 and self._mover.move(storage, use):
+                over_bytes -= storage.nbytes()
 
     def away(self) -> Away:
         """What the host had in the step that has ended."""
