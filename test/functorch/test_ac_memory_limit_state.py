@@ -334,6 +334,17 @@ class TestStateOnTheHost(MemoryLimitTestCase):
         self.assertLessEqual(limit.peak_bytes, 3 * MiB)
         self.assertNotIn("exceeded", limit._controller.notes)
 
+    @slowTest
+    def test_a_second_limit_takes_over_what_the_first_has_on_the_host(self):
+        def run(job):
+            first = job.train(3).limit
+            job.limit = first and tight()
+            job.train(4)
+            if first:
+                self.assertEqual(first._arena.pool.lent_bytes, 0)
+
+        self.compare(run)
+
     def test_a_step_that_fits_moves_nothing(self):
         with mock.patch.object(Mover, "start", side_effect=AssertionError):
             job = Job(tight(24 * MiB)).train()

@@ -301,6 +301,7 @@ class Controller:
                 self.device, limits, nbytes, host_for_state(nbytes)
             )
             raise torch.OutOfMemoryError(f"{refusal}\n{as_out_of_memory(self.device)}")
+        keeper.adopt()
         if keeper.overflows:
             keeper.make_way(limits)
 

@@ -71,11 +71,11 @@ class Block:
     """It goes back to its slab when it dies."""
 
     def __init__(
-        self, slab: _Slab, start: int, nbytes: int, use: Use, bytes_of: Counter[Use]
+        self, slab: _Slab, start: int, nbytes: int, use: Use, arena: Arena
     ) -> None:
         self.slab, self._start, self.nbytes = slab, start, nbytes
-        self._use, self._bytes_of = use, bytes_of
-        bytes_of[use] += nbytes
+        self.arena, self._use, self._bytes_of = weakref.ref(arena), use, arena.bytes_of
+        self._bytes_of[use] += nbytes
 
     def __del__(self) -> None:
         self._bytes_of[self._use] -= self.nbytes
@@ -105,7 +105,7 @@ class Arena:
         """None if the host has no room."""
         for slab in self._slabs:
             if (start := slab.take(aligned(nbytes))) is not None:
-                return Block(slab, start, nbytes, use, self.bytes_of)
+                return Block(slab, start, nbytes, use, self)
         least_bytes = _power_of_two(size := aligned(nbytes))
         slab_bytes, most_bytes = (
             max(least_bytes, self.pool.slab_bytes),

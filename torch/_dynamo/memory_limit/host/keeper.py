@@ -86,6 +86,16 @@ class Keeper:
         self.overflows = nbytes > _OVERFLOWING * limits.nbytes
         return nbytes
 
+    def adopt(self) -> None:
+        """Take over what another limit has put on the host, which this one cannot count."""
+        for _, use, storage in self.census.everything():
+            if (home := home_of(storage)) and (other := home.arena()) is not self.arena:
+                del home
+                for _ in range(2):  # By way of the device.
+                    self._mover.move(storage, use)
+                if other:
+                    other.shrink()
+
     def make_way(self, limits: Limits) -> None:
         """State that is over the limit as a step begins would be that step's peak."""
         left = [(use, x) for _, use, x in self.census.everything() if not home_of(x)]
