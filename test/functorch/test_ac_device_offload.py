@@ -200,6 +200,21 @@ class TestOffload(MemoryLimitTestCase):
             with self.subTest(method), skipping_the_wait_in(method):
                 self.assertTrue(races())
 
+    @config.patch(activation_memory_tiling=False)
+    def test_copies_that_do_not_overlap_are_ordered_too(self, device):
+        def races():
+            """Those of a first step, which sends as it goes."""
+            torch.cuda.synchronize()
+            with (found := Races()).watching():
+                train(model, [LENGTH], MemoryLimit(LIMIT, host="8GiB"))
+            self.assertGreater(found.copies, DEPTH)
+            return found.found
+
+        model = compiled(device)
+        self.assertEqual(races(), [])
+        with skipping_the_wait_in("release"):
+            self.assertTrue(races())
+
     @parametrize("is_read", [False, True])
     def test_copies_are_ordered_whichever_streams_use_a_tensor(self, device, is_read):
         link, streams = Link(torch.device(device), HostPool(GiB, True)), new_streams(2)

@@ -6,6 +6,7 @@ import random
 from torch._dynamo.memory_limit.plan.allocate import Allocation, Demand
 from torch._dynamo.memory_limit.plan.graphs import Padding
 from torch._dynamo.memory_limit.plan.limits import Limits
+from torch._dynamo.memory_limit.plan.offload import Offload, Sender
 from torch._dynamo.memory_limit.trace.points import BaseBytes, Point, StageId, Trace
 from torch._functorch._activation_checkpointing.device import DeviceSpec
 from torch._functorch._activation_checkpointing.plan import PhaseBytes, PlanSpec
@@ -49,6 +50,22 @@ class TestAllocate(TestCase):
             self.costs(TRACE, DEMANDS, CPU, n) for n in (1300, 1700, 2600, 2900, 3800)
         ]
         self.assertEqual(found, [[9, 6], [4, 6], [4, 0], [0, 6], [0, 0]])
+
+    def test_a_call_whose_copies_do_not_overlap_is_away_while_it_is_the_newest(self):
+        running = Point(((LAYER, 3),), LAYER, True, "layer", latest=LAYER)
+        trace = Trace({running: {1: BaseBytes(0, 0, 400)}})
+        card = DeviceSpec(
+            "cuda", link_bandwidth=100, launch_seconds=0, multiprocessors=1
+        )
+        sender, plans = Sender(3, (100,), (2, 4)), {LAYER: plan(0, 50, 0)}
+
+        def figures(overlaps):
+            allowance = Offload(100, 300, overlaps=overlaps)
+            demand = Demand(4, 1, Padding(), (), sender, allowance)
+            allocation = Allocation(trace, {LAYER: demand}, Limits(card, 1000))
+            return allocation.peak_bytes(plans), round(allocation.cost(plans))
+
+        self.assertEqual([figures(True), figures(False)], [(250, 0), (150, 6)])
 
     def test_it_needs_nothing_but_data(self):
         args = TRACE, DEMANDS, CPU, 2600

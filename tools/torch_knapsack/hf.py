@@ -10,7 +10,6 @@ from transformers import Trainer, TrainerCallback
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim.optimizer import _state_load_hooks
 from torch.utils.memory_limit import MemoryLimit
 from torch_knapsack.trainers.ddp import inside_ddp
 from torch_knapsack.trainers.largest import first_shape, largest_batch
@@ -192,8 +191,7 @@ class _Limiter(TrainerCallback):
         def mapped(path: Any, **options: Any) -> Any:
             return read(path, **options | {"map_location": "cpu", "mmap": True})
 
-        # There is a hook once a model has been placed.
-        with replaced(torch, "load", mapped if _state_load_hooks else read):
+        with replaced(torch, "load", mapped if self.steps.limit._has_placed else read):
             original(*args)
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:

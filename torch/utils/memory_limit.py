@@ -21,14 +21,12 @@ from torch._dynamo.memory_limit.host.homes import can_move, Mover
 from torch._dynamo.memory_limit.host.peers import Peers
 from torch._dynamo.memory_limit.host.place import (
     bytes_to_place,
-    bytes_to_send,
     keep_loaded_state,
     place,
 )
 from torch._dynamo.memory_limit.host.pool import HostPool
 from torch._dynamo.memory_limit.misuse import FirstSteps
 from torch._dynamo.memory_limit.plan.limits import Limits
-from torch._dynamo.memory_limit.plan.placement import HOST_SLACK
 from torch._dynamo.memory_limit.trace import allocator
 from torch._functorch._activation_checkpointing.device import describe_device
 from torch._functorch._activation_checkpointing.peak_limit import parse_bytes
@@ -147,6 +145,10 @@ class MemoryLimit:
         """Whether the plans are chosen and checked, so that steps are only watched."""
         return self._controller is not None and self._controller.is_settled
 
+    @property
+    def _has_placed(self) -> bool:
+        return id(self) in _state_load_hooks
+
     def _bytes_on(self, device: torch.device) -> int:
         if self._nbytes:
             return self._nbytes
@@ -185,15 +187,14 @@ class MemoryLimit:
         nbytes, room_bytes = bytes_to_place(model), limits.nbytes
         if stats := storages.allocator.statistics():
             room_bytes += bytes_to_place(model, device) - stats.allocated_bytes
-        free_bytes = int(arena.free_bytes / HOST_SLACK) if arena else 0
-        if nbytes > room_bytes + free_bytes:
+        if nbytes > room_bytes + (arena.free_bytes if arena else 0):
             if not can_move(device):
                 raise NotImplementedError(
                     f"MemoryLimit: {device} has no room for these weights. Keeping some on "
                     "the host needs CUDA, and PyTorch 2.13 or later."
                 )
-            needed_bytes = host_for_state(nbytes) + (
-                host_bytes - arena.free_bytes if arena else 0
+            needed_bytes = host_for_state(
+                nbytes + (arena.bytes_of.total() if arena else 0)
             )
             raise torch.OutOfMemoryError(
                 report.state_refusal(
@@ -203,7 +204,7 @@ class MemoryLimit:
         if not (link and arena):
             return model.to(device)
         mover = Mover(link, arena)
-        place(model, mover, bytes_to_send(nbytes, room_bytes, free_bytes))
+        place(model, mover, room_bytes)
         key = id(self)
         _state_load_hooks[key] = functools.partial(
             keep_loaded_state, mover, limits.nbytes

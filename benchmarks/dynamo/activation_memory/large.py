@@ -6,17 +6,23 @@ if a step exceeds a limit. No weight is initialized, so on a mock driver none ta
 The rival runs eagerly with the library's checkpointing, and has all layers on the host: by
 FSDP2's CPUOffloadPolicy, or for flux by diffusers' group offloading. What that copies to
 the CPU or updates there does take RAM.
+
+--start compares the CPU time of the first steps with that of a plain run, which has each
+layer checkpointed and compiled. The card must hold that one, so give --limit as a size.
 """
 
 import argparse
 import contextlib
+import functools
 import gc
 import time
+from collections.abc import Callable
 from typing import Any
 
 import common
 import gpu_step
 import models
+import start
 import start_full
 from gpu_step import gib
 
@@ -97,6 +103,22 @@ def _rival(args: argparse.Namespace) -> tuple[Any, Any]:
     return model, lambda **batch: model(**batch, use_cache=False).loss
 
 
+def _plain(args: argparse.Namespace) -> tuple[Any, Any]:
+    from torch_knapsack.trainers.layers import layers_of
+
+    if is_flux := args.model == "flux":
+        (
+            model := start_full.flux_lora(args.layers, "cuda")
+        ).enable_gradient_checkpointing()
+    else:
+        (model := _language_model(args, "cuda")).gradient_checkpointing_enable()
+    for layer in layers_of(model):
+        layer.compile()
+    if is_flux:
+        return model, lambda **batch: start_full.flux_error(model(**batch))
+    return model, lambda **batch: model(**batch, use_cache=False).loss
+
+
 def _batch(args: argparse.Namespace) -> dict[str, torch.Tensor]:
     if args.model == "flux":
         return start_full.flux_batch(args.length)
@@ -104,20 +126,16 @@ def _batch(args: argparse.Namespace) -> dict[str, torch.Tensor]:
     return {"input_ids": ids, "labels": ids}
 
 
-def _train(args: argparse.Namespace, limit: Any) -> tuple[bool, float]:
-    """Whether a step was over a limit, and the seconds of the last."""
-    model, loss_of = _ours(args, limit) if limit else _rival(args)
+def _step_of(args: argparse.Namespace, limit: Any) -> Callable[[], None]:
+    if limit:
+        model, loss_of = _ours(args, limit)
+    else:
+        model, loss_of = _rival(args) if args.rival else _plain(args)
     trained = [x for x in model.train().parameters() if x.requires_grad]
-    optimizer, batch = (
-        torch.optim.AdamW(trained, fused=bool(limit) or None),
-        _batch(args),
-    )
+    optimizer = torch.optim.AdamW(trained, fused=not args.rival or None)
+    batch = _batch(args)
 
-    header = ["step", "allocated GiB", "reserved GiB", "pinned GiB", "seconds"]
-    print(common.markdown_table(header, []))
-    is_over, seconds = False, 0.0
-    for step in range(1, args.steps + 1):
-        start = time.perf_counter()
+    def step() -> None:
         with limit or contextlib.nullcontext():
             for _ in range(args.accumulate):
                 loss_of(**batch).backward()
@@ -125,7 +143,27 @@ def _train(args: argparse.Namespace, limit: Any) -> tuple[bool, float]:
             optimizer.step()
             optimizer.zero_grad()
         torch.cuda.synchronize()
-        seconds = time.perf_counter() - start
+
+    return step
+
+
+def _start(
+    args: argparse.Namespace, _: Any, steps: int, size: str | None
+) -> start_full.Start:
+    step = _step_of(args, limit := size and gpu_step.memory_limit(size, args.host))
+    return start_full.timed(lambda: [step() for _ in range(steps)], limit)
+
+
+def _train(args: argparse.Namespace, limit: Any) -> tuple[bool, float]:
+    """Whether a step was over a limit, and the seconds of the last."""
+    take_step = _step_of(args, limit)
+    header = ["step", "allocated GiB", "reserved GiB", "pinned GiB", "seconds"]
+    print(common.markdown_table(header, []))
+    is_over, seconds = False, 0.0
+    for step in range(1, args.steps + 1):
+        began = time.perf_counter()
+        take_step()
+        seconds = time.perf_counter() - began
         allocated = torch.cuda.max_memory_allocated()
         reserved = torch.cuda.max_memory_reserved()
         pinned = torch.cuda.host_memory_stats().get("allocated_bytes.peak", 0)
@@ -160,9 +198,15 @@ def main(argv: list[str]) -> int:
         action="store_true",
         help="then train with the whole card, and fail if the link cost more than predicted",
     )
+    parser.add_argument("--start", action="store_true", help="time the first steps")
     args = parser.parse_args(argv)
+    if args.start and args.rival:
+        parser.error("--start needs --host")
     if not torch.cuda.is_available():
         raise common.UsageError("this command needs a CUDA device, or the mock of one")
+    if args.start:
+        train = functools.partial(_start, args)
+        return start.compare_full(train, args.layers, args.steps, args.limit)
     limit: Any = args.host and gpu_step.memory_limit(args.limit, args.host)
     try:
         is_over, seconds = _train(args, limit)

@@ -79,7 +79,7 @@ def _train(
     return _Figures(seconds, peaks[0], counters["stats"]["unique_graphs"], generated)
 
 
-def _compare_full(
+def compare_full(
     train: Callable[..., start_full.Start], layers: int | None, steps: int, limit: str
 ) -> int:
     if not torch.cuda.is_available():
@@ -114,9 +114,9 @@ def main(argv: list[str]) -> int:
     args = parser.parse_args(argv)
     common.check_solvers(["peak_aware"])
     if args.sft:
-        return _compare_full(start_full.sft, args.layers, args.steps or 20, args.sft)
+        return compare_full(start_full.sft, args.layers, args.steps or 20, args.sft)
     if args.flux:
-        return _compare_full(start_full.flux, args.layers, args.steps or 12, args.flux)
+        return compare_full(start_full.flux, args.layers, args.steps or 12, args.flux)
 
     header = ["case", "plain s", "limit s", "ratio", "last step / limit"]
     print(

@@ -29,7 +29,7 @@ class Start(NamedTuple):
     graphs: int
 
 
-def _timed(train: Callable[[], object], limit: Any) -> Start:
+def timed(train: Callable[[], object], limit: Any) -> Start:
     from torch._dynamo.utils import counters
 
     torch._inductor.config.fx_graph_cache = True
@@ -93,7 +93,7 @@ def sft(layers: int | None, steps: int, limit: str | None) -> Start:
         memory_limit: Any = limit and limit_memory(trainer, limit)
         for layer in () if limit else model.model.layers:
             layer.compile()
-        return _timed(trainer.train, memory_limit)
+        return timed(trainer.train, memory_limit)
 
 
 def flux_lora(layers: int | None, device: str) -> Any:
@@ -158,4 +158,4 @@ def flux(layers: int | None, steps: int, limit: str | None) -> Start:
                 optimizer.step()
                 optimizer.zero_grad()
 
-    return _timed(train, memory_limit)
+    return timed(train, memory_limit)

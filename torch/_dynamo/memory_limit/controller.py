@@ -156,11 +156,12 @@ class Controller:
 
     @contextlib.contextmanager
     def step(self) -> Iterator[None]:
+        before = self._allocator.statistics()
         if self.schedule.state is State.WATCH:
-            self._look_before(self._allocator.statistics())
+            before = self._look_before(before)
         if self._keeper and self.schedule.state is not State.WATCH:
             self._place(self._keeper)
-        before = self._allocator.statistics()
+            before = self._allocator.statistics()
         step = self.running = self._begin()
         if self._peers:
             self._peers.begin_step(may_refuse=self._strict and step.tracker is not None)
@@ -275,9 +276,10 @@ class Controller:
 
     # Before a step.
 
-    def _look_before(self, stats: Statistics | None) -> None:
-        """An optimizer makes its state in its first step, whenever that comes."""
+    def _look_before(self, stats: Statistics | None) -> Statistics | None:
+        """Return the statistics with which the step begins."""
         known = self._baseline
+        # An optimizer makes its state in its first step, whenever that comes.
         has_grown = self._count_state() > known.state_entries
         if stats:
             has_grown |= (
@@ -285,11 +287,13 @@ class Controller:
             )
             if stats.reserved_bytes > self._most_bytes:
                 self._allocator.release_cache()
+                stats = self._allocator.statistics()
         is_due = known.is_due(self.steps + 1, stats is not None)
         # Any step may then be over the limit, and nothing else would show it.
         is_due |= not stats and self.predicted_bytes > _WELL_OVER * self._most_bytes
         if has_grown or is_due or self.schedule.needs_ceiling:
             self.schedule = self.schedule.checking(1, is_routine=not has_grown)
+        return stats
 
     def _place(self, keeper: Keeper) -> None:
         if self.schedule.state is State.CHECK:

@@ -22,7 +22,7 @@ from .trace.points import volume, within
 
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
+    from collections.abc import Callable, Iterable, Sequence
 
     from torch._functorch._activation_checkpointing.plan import PhaseBytes, PlanSpec
     from .compile.eager import EagerLayer
@@ -88,7 +88,7 @@ class Step:
         self._keeper = keeper
 
     def _with_weights(
-        self, stage: StageId | None, values: Sequence[Any], nbytes: int = 0
+        self, stage: StageId | None, values: Iterable[Any], nbytes: int = 0
     ) -> contextlib.AbstractContextManager[tuple[int, ...]]:
         keeper = self._keeper
         return (
@@ -130,7 +130,7 @@ class Step:
 
         own = EagerCall(layer, begin_backward)
         first_flops = tracker.eager_flops if tracker else 0
-        with self._with_weights(stage, [*layer.module.parameters()]) as weights:
+        with self._with_weights(stage, layer.module.parameters()) as weights:
             if tracker or may_drop:
                 outputs = own.forward(args, kwargs, may_drop)
             else:

@@ -12,9 +12,8 @@ from torch._dynamo.memory_limit.controller import Controller, Equipment
 from torch._dynamo.memory_limit.host.arena import Arena
 from torch._dynamo.memory_limit.host.homes import can_move, home_of, movable, Mover
 from torch._dynamo.memory_limit.host.link import Link
-from torch._dynamo.memory_limit.host.place import bytes_to_place, bytes_to_send, place
+from torch._dynamo.memory_limit.host.place import place
 from torch._dynamo.memory_limit.host.pool import HostPool
-from torch._dynamo.memory_limit.plan.placement import HOST_SLACK
 from torch._dynamo.memory_limit.trace.calls import CallLog
 from torch._dynamo.memory_limit.trace.storages import (
     LiveStorages,
@@ -153,17 +152,11 @@ class DryRun:
             equipment = Equipment(self._storages, link, arena)
             if arena:
                 self._mover = Mover(link, arena)
-                self._place(self._mover, limit_bytes)
+                with training.world.building():
+                    place(training.model, self._mover, limit_bytes)
         self.controller = Controller(
             _CPU, lambda _: limit_bytes, False, host_bytes, equip=lambda *_: equipment
         )
-
-    def _place(self, mover: Mover, limit_bytes: int) -> None:
-        """As ``MemoryLimit.place`` does."""
-        model, free_bytes = self._training.model, mover.arena.free_bytes / HOST_SLACK
-        if nbytes := bytes_to_send(bytes_to_place(model), limit_bytes, int(free_bytes)):
-            with self._training.world.building():
-                place(model, mover, nbytes)
 
     def bring_back(self) -> None:
         """Leave the training's state as a step without a limit would find it."""

@@ -98,8 +98,8 @@ class Arena:
 
     @property
     def free_bytes(self) -> int:
-        """If it had all of the host's limit to itself."""
-        return self.pool.capacity_bytes - self.bytes_of.total()
+        """Of tensors that it could take, if it had all of the host's limit to itself."""
+        return int(self.pool.capacity_bytes / HOST_SLACK) - self.bytes_of.total()
 
     def take(self, nbytes: int, use: Use) -> Block | None:
         """None if the host has no room."""
@@ -122,11 +122,11 @@ class Arena:
         return None
 
     def position(self, block: Block) -> int:
-        """That of its slab, or -1 if it is another arena's."""
-        return self._slabs.index(block.slab) if block.slab in self._slabs else -1
+        """That of its slab. A block that another arena has made comes after all."""
+        return [*self._slabs, block.slab].index(block.slab)
 
     def fits_earlier(self, block: Block) -> bool:
-        earlier = self._slabs[: max(self.position(block), 0)]
+        earlier = self._slabs[: self.position(block)]
         return any(slab.has_room(aligned(block.nbytes)) for slab in earlier)
 
     def shrink(self) -> None:

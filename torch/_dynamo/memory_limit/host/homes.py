@@ -147,6 +147,11 @@ class Mover:
             transfer.finish()
         return bool(transfer)
 
+    def rehouse(self, storage: torch.UntypedStorage, use: Use) -> None:
+        """From its place on the host to the first that this arena has, or else to the device."""
+        for _ in range(2):
+            self.move(storage, use)
+
     @contextlib.contextmanager
     def on_device(self, storage: torch.UntypedStorage) -> Iterator[None]:
         """For ops on the current stream that pass over it several times, and write to it."""

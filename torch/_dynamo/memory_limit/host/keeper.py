@@ -19,7 +19,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
-from ..plan.placement import HOST_SLACK, Prices
+from ..plan.placement import Prices
 from ..trace.storages import Use
 from .census import Census, total_bytes, USES
 from .fetch import Fetcher, Weights
@@ -29,7 +29,7 @@ from .update import has_parts, step_in_parts
 
 
 if TYPE_CHECKING:
-    from collections.abc import Container, Iterator, Sequence
+    from collections.abc import Container, Iterable, Iterator
 
     from ..plan.limits import Limits
     from ..plan.placement import Placement
@@ -72,10 +72,8 @@ class Keeper:
     @property
     def spare_bytes(self) -> int:
         """What could still leave."""
-        free_bytes = int(
-            (self.arena.free_bytes - self.arena.pool.held_bytes) / HOST_SLACK
-        )
-        nbytes = total_bytes(x for *_, x in self.census.everything() if not home_of(x))
+        free_bytes = self.arena.free_bytes - self.arena.pool.held_bytes
+        nbytes = total_bytes(x for _, x in self._on_device())
         return 0 if self._is_short else max(min(nbytes, free_bytes), 0)
 
     def survey(self, limits: Limits) -> int:
@@ -91,18 +89,26 @@ class Keeper:
         for _, use, storage in self.census.everything():
             if (home := home_of(storage)) and (other := home.arena()) is not self.arena:
                 del home
-                for _ in range(2):  # By way of the device.
-                    self._mover.move(storage, use)
+                self._mover.rehouse(storage, use)
                 if other:
                     other.shrink()
 
     def make_way(self, limits: Limits) -> None:
         """State that is over the limit as a step begins would be that step's peak."""
-        left = [(use, x) for _, use, x in self.census.everything() if not home_of(x)]
-        over_bytes = total_bytes(x for _, x in left) - _OVERFLOWING * limits.nbytes
-        for use, storage in left:
-            if over_bytes > 0 and self._mover.move(storage, use):
-                over_bytes -= storage.nbytes()
+        nbytes = total_bytes(x for _, x in self._on_device())
+        self._send(self._on_device(), nbytes - _OVERFLOWING * limits.nbytes)
+
+    def _on_device(self) -> Iterator[tuple[Use, torch.UntypedStorage]]:
+        return ((use, x) for _, use, x in self.census.everything() if not home_of(x))
+
+    def _send(
+        self, left: Iterator[tuple[Use, torch.UntypedStorage]], nbytes: float
+    ) -> bool:
+        """Move so many bytes of ``left`` to the host. Return whether there were as many."""
+        while nbytes > 0 and (found := next(left, None)):
+            use, storage = found
+            nbytes -= self._mover.move(storage, use) * storage.nbytes()
+        return nbytes <= 0
 
     def away(self) -> Away:
         """What the host had in the step that has ended."""
@@ -141,8 +147,7 @@ class Keeper:
         positions = [(self.arena.position(a), use, x) for a, use, x in found if a]
         for _, use, storage in sorted(positions, key=lambda x: -x[0]):
             if self.arena.fits_earlier(home_of(storage)):  # type: ignore[arg-type]
-                for _ in range(2):  # By way of the device.
-                    self._mover.move(storage, use)
+                self._mover.rehouse(storage, use)
 
     @contextlib.contextmanager
     def step(
@@ -229,16 +234,9 @@ class Keeper:
             return
         with self._moving():
             self._traffic.finish_leaving()
-            left = (x for x in self.census.everything() if not home_of(x[2]))
+            left = self._on_device()
             while (over_bytes := self._used_bytes(most_bytes) - most_bytes) > 0:
-                goal_bytes = storages.live_bytes - over_bytes - _MORE * self._most_bytes
-                for _, use, storage in left:
-                    if (
-                        self._mover.move(storage, use)
-                        and storages.live_bytes <= goal_bytes
-                    ):
-                        break
-                else:
+                if not self._send(left, over_bytes + _MORE * self._most_bytes):
                     self._is_short |= storages.live_bytes > most_bytes
                     return
 
@@ -281,7 +279,7 @@ class Keeper:
 
     @contextlib.contextmanager
     def forward(
-        self, stage: StageId | None, values: Sequence[Any], nbytes: int = 0
+        self, stage: StageId | None, values: Iterable[Any], nbytes: int = 0
     ) -> Iterator[tuple[int, ...]]:
         """Around a call that is about to allocate ``nbytes``. It gives its weights' numbers."""
         if numbers := self.census.enroll(values):
@@ -295,7 +293,7 @@ class Keeper:
             self._end(has_begun)
 
     def before_backward(self, numbers: tuple[int, ...], adds: bool = False) -> bool:
-        """``adds`` says that ``after_backward`` follows, before its gradients are added."""
+        """``adds`` says that ``follow`` has hooked the call, and will see it end."""
         if not (self._is_open and numbers):
             return False
         self._last_backward = numbers

@@ -7,6 +7,8 @@ other. The pass in ``_activation_offloading`` edits one graph, and can do neithe
 
     forward of call n ends      its copies start, and call n - 1 lets go of the device
     backward of call n begins   the copies back start for call n - 1
+
+A call that does not overlap lets go as its own forward ends, and fetches as its backward begins.
 """
 
 from __future__ import annotations
@@ -39,7 +41,7 @@ class _Parcel:
     def __init__(
         self, stage: StageId, slots: Iterable[Slot], offload: Offload | None
     ) -> None:
-        self.stage = stage
+        self.stage, self.overlaps = stage, bool(offload and offload.overlaps)
         slots = list(dict.fromkeys(slots))
         sizes = tuple(slot.nbytes for slot in slots)
         most_bytes = sum(sizes)
@@ -103,18 +105,21 @@ class Offloader:
     def after_forward(
         self, call: Call, node: Any, slots: Iterable[Slot], offload: Offload | None
     ) -> None:
-        """Without ``offload``, the call sends all that it can."""
+        """Without ``offload``, the call leaves as little on the device as it can."""
         earlier = [self._parcels[x] for x in self._log.pending if x in self._parcels]
         if offload and sum(x.stage == call.stage for x in earlier) >= offload.calls:
             slots = ()
         parcel = self._parcels[call] = _Parcel(call.stage, slots, offload)
-        for previous in earlier[-1:]:
+        overlapping = [previous for previous in earlier[-1:] if previous.overlaps]
+        for previous in overlapping:
             self._release(previous)
         for slot in parcel:
             slot.send()
+        if not parcel.overlaps:
+            self._release(parcel)
 
         def before_backward(_: Any) -> None:
-            for own in (parcel, *earlier[-1:]):
+            for own in (parcel, *overlapping):
                 self._fetch(own)
 
         def after_backward(*_: Any) -> None:

@@ -15,6 +15,7 @@ from .homes import home_of, movable
 
 
 if TYPE_CHECKING:
+    from .arena import Arena
     from .homes import Mover
 
 
@@ -32,10 +33,10 @@ def bytes_to_place(model: torch.nn.Module, device: torch.device | None = None) -
     return total_bytes(x for x in storages.values() if device in (None, x.device))
 
 
-def bytes_to_send(nbytes: int, room_bytes: int, host_bytes: int) -> int:
+def _bytes_to_send(nbytes: int, room_bytes: int, arena: Arena) -> int:
     """A guess. Steps show what else needs the room, and then more leaves, or some comes back."""
     is_small = nbytes <= _WHOLE * room_bytes
-    return 0 if is_small else min(nbytes - int(_PART * room_bytes), host_bytes)
+    return 0 if is_small else min(nbytes - int(_PART * room_bytes), arena.free_bytes)
 
 
 def _with_own_memory(x: torch.Tensor) -> torch.Tensor:
@@ -60,8 +61,11 @@ def keep_loaded_state(mover: Mover, limit_bytes: int, state: dict[Any, Any]) -> 
                 mover.move(storage, Use.OPTIMIZER)
 
 
-def place(model: torch.nn.Module, mover: Mover, nbytes: int) -> None:
-    """``nbytes`` of its weights go on to the host. Each is freed where it was as it moves."""
+def place(model: torch.nn.Module, mover: Mover, room_bytes: int) -> None:
+    """Weights that crowd the device go on to the host. Each is freed where it was as it moves."""
+    nbytes = _bytes_to_send(
+        model_bytes := bytes_to_place(model), room_bytes, mover.arena
+    )
     weights, device = list(model.named_parameters()), mover.link.device
     sizes = [total_bytes(storages_of([x])) for _, x in weights]
     leaving = set()
@@ -75,7 +79,7 @@ def place(model: torch.nn.Module, mover: Mover, nbytes: int) -> None:
     for path, module in model.named_modules():
         module._apply(lambda x: _with_own_memory(x.to(device)), recurse=False)
         freed_bytes += total_bytes(storages_of(module.parameters(recurse=False)))
-        if freed_bytes > _FREED * sum(sizes):
+        if freed_bytes > _FREED * model_bytes:
             _return_freed_memory()
             freed_bytes = 0
         for name, weight in module.named_parameters(path, recurse=False):

@@ -91,8 +91,8 @@ def from_trace(
         if point.running:
             # Such a call sends its inputs to the host.
             input_bytes = sum(
-                point.older_calls(s) * sum(inputs.sizes_at(volumes[s.graph]))
-                for s, _ in point.pending
+                calls * sum(inputs.sizes_at(volumes[s.graph]))
+                for s, calls in point.pending
                 if (inputs := known[s.graph].stages[s.number].own_inputs)
             )
             nbytes = base_bytes - trace.lasting_bytes - min(input_bytes, host_bytes)

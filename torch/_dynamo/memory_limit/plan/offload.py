@@ -3,7 +3,8 @@ Which tensors wait in host memory, and what that costs. All is data.
 
 Tensors are offloaded between autograd nodes: a call's are sent while the next call runs,
 and fetched while that one's backward does. So a call holds them on the device until it is
-no longer the newest, and a copy is free if it takes no longer than a call.
+no longer the newest, and a copy is free if it takes no longer than a call. If the device has
+no room for those of two calls, it waits for the copies instead.
 """
 
 from __future__ import annotations
@@ -39,6 +40,8 @@ class Offload(NamedTuple):
     kept_bytes: int = 0
     # The time that it adds to a step.
     seconds: float = 0
+    # Whether its copies run beside other calls.
+    overlaps: bool = True
 
     @property
     def calls(self) -> int:
@@ -77,14 +80,16 @@ class Sender(NamedTuple):
         if not (nbytes := sum(sizes[index] for index in chosen)):
             return Offload()
         calls = min(self.calls, allowance.total_bytes // nbytes)
+        overlaps = allowance.overlaps
         # Even a copy that is hidden takes its share of the memory's bandwidth.
         seconds = sum(
             max(nbytes / device.link_bandwidth - overlap, 0)
             + nbytes / device.memory_bandwidth * bool(overlap)
             + len(chosen) * device.launch_seconds
-            for overlap in self._overlaps(device)
+            for overlap in (self._overlaps(device) if overlaps else (0, 0))
         )
-        return Offload(nbytes, calls * nbytes, sum(sizes) - nbytes, calls * seconds)
+        kept_bytes = sum(sizes) - nbytes
+        return Offload(nbytes, calls * nbytes, kept_bytes, calls * seconds, overlaps)
 
 
 @functools.lru_cache(1024)
@@ -114,7 +119,10 @@ class Holdings(NamedTuple):
 
 
 def divide_host(
-    stages: Mapping[StageId, Holdings], wanted: Mapping[StageId, int], host_bytes: int
+    stages: Mapping[StageId, Holdings],
+    wanted: Mapping[StageId, int],
+    host_bytes: int,
+    overlaps: bool = True,
 ) -> dict[StageId, Offload]:
     """
     Allowances of up to ``wanted`` bytes a call. What no plan can do without comes first,
@@ -132,8 +140,16 @@ def divide_host(
     for stage, (nbytes, total_bytes, *_) in first.items():
         total_bytes += int(share * more[stage])
         call_bytes = max(nbytes, total_bytes // max(stages[stage].sender.calls, 1))
-        allowances[stage] = Offload(call_bytes, total_bytes)
+        allowances[stage] = Offload(call_bytes, total_bytes, overlaps=overlaps)
     return allowances
+
+
+def leanest_allowances(
+    stages: Mapping[StageId, Holdings], host_bytes: int
+) -> dict[StageId, Offload]:
+    """Those that leave the least on the device: all that a call holds, and no overlap."""
+    wanted = {stage: own.lean_bytes for stage, own in stages.items()}
+    return divide_host(stages, wanted, host_bytes, overlaps=False)
 
 
 def allowances_to_try(

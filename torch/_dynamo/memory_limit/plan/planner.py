@@ -15,7 +15,7 @@ from .allocate import Allocation, Demand
 from .eager import eager_plans
 from .frontiers import Key
 from .limits import working_bytes
-from .offload import allowances_to_try, divide_host, Holdings, Offload, Sender
+from .offload import allowances_to_try, Holdings, leanest_allowances, Offload, Sender
 from .predict import Work
 from .step_plan import GraphPlan, StepPlan
 
@@ -157,6 +157,10 @@ class Planner:
                 if not rank[0] and (rank > last or rank[1] <= self._least_gain):
                     break
                 last = rank
+            if all(over_bytes for (over_bytes, _), *_ in found):
+                self._trace = trace
+                self._allowances = leanest_allowances(holdings, self._limits.host_bytes)
+                note(self._choose(is_met))
         _, plans, self._trace, self._allowances = min(found, key=lambda x: x[0])
         return self._outcome(plans)
 
@@ -175,7 +179,8 @@ class Planner:
         fastest = {stage: self._frontier(stage)[0] for stage in self._keys}
         holdings = self._holdings(lean, fastest)
         tried = allowances_to_try(holdings, limits.device, limits.host_bytes)
-        for self._allowances in ({}, *itertools.islice(tried, 2)):
+        leanest = leanest_allowances(holdings, limits.host_bytes)
+        for self._allowances in ({}, *itertools.islice(tried, 2), leanest):
             plans = self._allocation().solve(lean)
             plans = (allocation := self._allocation(self._trace_for(plans))).solve(lean)
             over_bytes = allocation.peak_bytes(plans) - allocation.capacity_bytes
@@ -187,10 +192,9 @@ class Planner:
         if len(plans := self._current) < len(self._keys):
             return None
         holdings = self._holdings(plans, plans)
-        wanted = {stage: own.lean_bytes for stage, own in holdings.items()}
 
         def peak_bytes(host_bytes: int) -> int:
-            self._allowances = divide_host(holdings, wanted, host_bytes)
+            self._allowances = leanest_allowances(holdings, host_bytes)
             return self._allocation().peak_bytes(plans)
 
         plenty = 2 * sum(own.sender.calls * own.lean_bytes for own in holdings.values())

@@ -7,12 +7,14 @@ from __future__ import annotations
 
 from typing import NamedTuple, TYPE_CHECKING
 
+from ..trace.points import Point
+
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
     from torch._functorch._activation_checkpointing.plan import PhaseBytes, PlanSpec
-    from ..trace.points import Constraint, Point, StageId
+    from ..trace.points import Constraint, StageId
     from .graphs import Graph, Stage
     from .step_plan import GraphPlan, StagePlan, StepPlan
 
@@ -42,16 +44,17 @@ class Predictor:
         first, *others = (self.needs(stage, plan) for plan in own.plans)
         last, early = (others[0], own.later.after_calls) if own.later else (first, 0)
         sent_calls, call_bytes = own.offload.calls, own.offload.call_bytes
+        may_be_away = Point.older_calls if own.offload.overlaps else Point.calls
 
         def share(point: Point) -> int:
-            away_bytes = min(point.older_calls(stage), sent_calls) * call_bytes
+            away_bytes = min(may_be_away(point, stage), sent_calls) * call_bytes
             if point.calls(stage) < early:
                 return point.share(stage, first) - away_bytes
             # Backward takes calls from the last, so the early ones stay.
             less_bytes = early * (last.saved_bytes - first.saved_bytes)
             return point.share(stage, last) - less_bytes - away_bytes
 
-        key = stage, first, last, early, sent_calls, call_bytes
+        key = stage, first, last, early, sent_calls, call_bytes, may_be_away
         if key not in self._shares:
             self._shares[key] = [share(point) for point, _ in self.constraints]
         return self._shares[key]

@@ -145,8 +145,9 @@ def _bottlenecks(
         for at in range(1, len(widths) - count):
             beside = max(widths[at - 1], widths[at + count])
             inner, end = widths[at : at + count], [*places, len(steps)][at + count]
-            made = max(width[i] for i in costly if places[at - 1] < i <= end)
-            if min(inner) > (_SPIKE if made > 2 * max(inner) else _INNER) * beside:
+            between = (steps[i] for i in costly if places[at - 1] < i <= end)
+            made = max(map(program.written_bytes, between))
+            if min(inner) > (_SPIKE if made > max(inner) else _INNER) * beside:
                 spikes.update(places[at : at + count])
     places = [place for place in places if place not in spikes]
     # Nothing moves past a write.
@@ -261,9 +262,10 @@ class Blocks:
         spans = {v: s for v, s in _spans(program, steps).items() if v not in self.kept}
         # A cut makes the next block recompute what it shares with this one.
         dear: dict[fx.Node, int] = {}
+        costly = OrderedSet(steps[place] for place in _costly_places(steps))
         for step in steps:
             if step not in own and (
-                is_costly(step) or any(v in dear for v in program.sources[step])
+                step in costly or any(v in dear for v in program.sources[step])
             ):
                 results = program.results[step]
                 dear.update((v, 1) for v in results if v in spans and is_pending(v))

@@ -365,7 +365,7 @@ class RegionFinder:
         self, members: OrderedSet[fx.Node], wanted: fx.Node
     ) -> OrderedSet[fx.Node]:
         """Leave out a first or last step if that makes what crosses the edge smaller."""
-        program = self.program
+        program, end = self.program, self._place[wanted]
         for step in reversed(self.steps):
             if step in members and step is not wanted:
                 if members.isdisjoint(self._readers_of(step)):
@@ -384,7 +384,10 @@ class RegionFinder:
                         program.nbytes(value)
                         for value in program.sources[step]
                         if program.step_of.get(value) in self._inside
-                        and self._readers[value] == [step]
+                        and all(
+                            x is step or (x not in members and self._place[x] < end)
+                            for x in self._readers[value]
+                        )
                         and value not in self.needed
                     )
                     if hidden > program.written_bytes(step):
