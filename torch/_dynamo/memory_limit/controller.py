@@ -442,7 +442,8 @@ class Controller:
         if (found := stored.load(key, self._asked)) is None:
             return None
         self.frontiers.known = {**found.frontiers, **self.frontiers.known}
-        if found.plan.graphs:
+        # Its plan counted on a placement, and state has none until steps have shown its use.
+        if found.plan.graphs and not (self._keeper and self._keeper.overflows):
             nbytes = max(self.plan.fragmentation_bytes, found.plan.fragmentation_bytes)
             self.plan = self.plan.then(
                 StepPlan(found.plan.graphs, nbytes, self.plan.placement)

@@ -7,6 +7,7 @@ Each placement is ranked on the plans that are known, and only the best is searc
 
 from __future__ import annotations
 
+import operator
 from typing import Any, TYPE_CHECKING
 
 from .placement import Placement, Prices
@@ -15,7 +16,7 @@ from .predict import Work
 
 
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Iterable, Sequence
 
     from ..trace.points import Trace
     from .frontiers import Frontiers
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 _WORTH_MOVING, _WORTH_A_CHANGE = 0.05, 0.02
 # Gradients that stay are cut from the blocks of those that leave. A share of the limit.
 _FRAGMENTATION = 0.1
+_RANK = operator.itemgetter(0)
 
 
 def arrange(
@@ -59,12 +61,22 @@ def arrange(
         nbytes = trace.placed(placement.away).outside_graphs_bytes(gradient_bytes)
         return max(nbytes - limits.capacity_bytes(trace), 0)
 
-    def rank(placement: Placement) -> tuple[int, float]:
-        over_bytes, cost = planner(placement).best_known()
+    def least_rank(placement: Placement) -> tuple[int, float]:
+        """If the graphs fit beside it, and cost nothing."""
         share = _WORTH_MOVING * bool(placement.host_bytes)
         share += _WORTH_A_CHANGE * (placement.content != last.placement.content)
-        cost += placement.seconds + share * step_seconds
-        return max(over_bytes, over_in_update(placement)), cost
+        return over_in_update(placement), placement.seconds + share * step_seconds
+
+    def fastest(placements: Iterable[Placement]) -> Placement:
+        ranks: list[tuple[tuple[int, float], Placement]] = []
+        for least, placement in sorted(
+            ((least_rank(x), x) for x in placements), key=_RANK
+        ):
+            if any(rank <= least for rank, _ in ranks):
+                break
+            over_bytes, cost = planner(placement).best_known()
+            ranks.append(((max(over_bytes, least[0]), cost + least[1]), placement))
+        return min(ranks, key=_RANK)[1]
 
     # The first search samples the frontiers, up to the room that it has.
     first = kept = prices.of(*last.placement.content)
@@ -78,5 +90,5 @@ def arrange(
     )
     if not (first.host_bytes or any(costs)):
         return outcome
-    best = min([kept, *row], key=rank)
+    best = fastest([kept, *row])
     return outcome if best.content == first.content else plan(best)

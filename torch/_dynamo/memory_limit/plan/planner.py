@@ -175,17 +175,22 @@ class Planner:
 
     def best_known(self) -> tuple[int, float]:
         """The bytes over the capacity, and the seconds, of the best plans found so far."""
-        lean, limits, ranks = self._lean(), self._limits, []
+        lean, limits = self._lean(), self._limits
         fastest = {stage: self._frontier(stage)[0] for stage in self._keys}
         holdings = self._holdings(lean, fastest)
         tried = allowances_to_try(holdings, limits.device, limits.host_bytes)
-        leanest = leanest_allowances(holdings, limits.host_bytes)
-        for self._allowances in ({}, *itertools.islice(tried, 2), leanest):
+
+        def rank(allowances: dict[StageId, Offload]) -> tuple[int, float]:
+            self._allowances = allowances
             plans = self._allocation().solve(lean)
             plans = (allocation := self._allocation(self._trace_for(plans))).solve(lean)
             over_bytes = allocation.peak_bytes(plans) - allocation.capacity_bytes
-            ranks.append((max(over_bytes, 0), allocation.cost(plans)))
-        return min(ranks)
+            return max(over_bytes, 0), allocation.cost(plans)
+
+        best = min(map(rank, ({}, *itertools.islice(tried, 2))))
+        if best[0]:
+            best = min(best, rank(leanest_allowances(holdings, limits.host_bytes)))
+        return best
 
     def least_host_bytes(self) -> int | None:
         """With which the current plans would keep to the limit, if any would do."""
