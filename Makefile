@@ -7,6 +7,7 @@ DEVICE ?= cuda
 CSV ?= build/check-$(DEVICE).csv
 DEVICE_TESTS ?= $(wildcard test/*/test_*device_*.py) test/tools/test_mock_gpu.py
 INSTANCES := $(abspath ../shared/knapsack_instances)
+TIMES := $(abspath ../shared/gpu_times)
 
 OLDEST := 2.11.0
 NEWEST := $(shell sed -n 's/^torch==//p' requirements.txt)
@@ -22,6 +23,9 @@ SERIES := PYTHONPATH=tools $(PYTHON) -m series
 
 ifneq ($(wildcard $(INSTANCES)),)
 export KNAPSACK_INSTANCES ?= $(INSTANCES)
+endif
+ifneq ($(wildcard $(TIMES)),)
+export GPU_TIMES ?= $(TIMES)
 endif
 
 .PHONY: demo test test-slow test-mock-gpu lint format typecheck patched edit patches \

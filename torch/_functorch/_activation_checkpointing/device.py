@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, replace
 
 import torch
-from .cards import Card, card_of, CARDS, SUSTAINED_BYTES, SUSTAINED_FLOPS
+from .cards import Card, card_of, CARDS, SUSTAINED_BYTES
 from .compat import cublas_workspace_bytes
 
 
@@ -24,9 +24,18 @@ class DeviceSpec:
     link_bandwidth: float = 5e9
     # The share of that which each direction keeps while both run.
     link_duplex: float = 0.5
+    # What the host takes to issue a kernel.
     launch_seconds: float = 5e-6
     # Only a GPU has these. A kernel must fill them, and copies run beside them.
     multiprocessors: int = 0
+    # Of its matmuls and attention. See ``Kernels``.
+    matmul_bandwidth: float = 10e9
+    latency_seconds: float = 0
+    idle_share: float = 0
+    attention_speedup: float = 1
+    attention_latency_seconds: float = 0
+    softmax_width: float = 0
+    row_keys: float = 0
     # What a matmul allocates and frees again.
     matmul_workspace_bytes: int = 0
     # The libraries behind a CPU's convolutions and random numbers.
@@ -56,7 +65,8 @@ def describe_card(card: Card, allows_tf32: bool = False) -> DeviceSpec:
         torch.float8_e5m2: card.float8,
         torch.int8: card.float8,
     }
-    flops, nbytes = 1e12 * SUSTAINED_FLOPS, 1e9 * SUSTAINED_BYTES
+    kernels = card.kernels
+    flops, nbytes = 1e12 * kernels.arithmetic, 1e9 * SUSTAINED_BYTES
     return DeviceSpec(
         "cuda",
         flops * (card.tensor_float32 if allows_tf32 else card.float32),
@@ -66,6 +76,13 @@ def describe_card(card: Card, allows_tf32: bool = False) -> DeviceSpec:
         # nvbandwidth shows 11 to 16 of 25 GB/s on PCIe 4, and 51 of 56 on PCIe 5.
         link_duplex=0.9 if card.link_bandwidth > 32 else 0.54,
         multiprocessors=card.multiprocessors,
+        matmul_bandwidth=1e9 * kernels.traffic * card.memory_bandwidth,
+        latency_seconds=1e-6 * kernels.latency,
+        idle_share=kernels.idle,
+        attention_speedup=kernels.attention_arithmetic / kernels.arithmetic,
+        attention_latency_seconds=1e-6 * kernels.attention_latency,
+        softmax_width=kernels.softmax_width,
+        row_keys=kernels.row_keys,
         caches_blocks=True,
     )
 
