@@ -38,6 +38,7 @@ setup(
         "torch_knapsack",
         "torch_knapsack.estimate",
         "torch_knapsack.estimate.dry",
+        "torch_knapsack.estimate.sources",
         "torch_knapsack.install",
         "torch_knapsack.sweep",
         "torch_knapsack.trainers",

@@ -94,6 +94,14 @@ class TestSplit(BudgetTestCase):
         ]
         self.assertEqual(counts, [1, 4])
 
+    def test_a_layer_is_not_cut_if_all_its_calls_would_hold_more_than_that_spares(self):
+        model, x = Stack(depth=4, width=64), torch.randn(2, 64)
+        counts = [
+            len(kinds(model, x, lambda gm: gradient_cuts(gm, 2**18, calls)))
+            for calls in (2, 200)
+        ]
+        self.assertEqual(counts, [4, 1])
+
     def test_layers_are_of_one_kind_only_if_one_can_run_for_the_other(self):
         model = Model(depth=0)
         model.layers.extend(Scaled(x) for x in (1.0, 1.0, 2.0, 1.0, 1.0, 1.0, 2.0))

@@ -2,7 +2,7 @@
 Compare ``torch-knapsack estimate`` with the allocator of the mock GPU.
 
 Each case is estimated, and then trained on the mock, which needs a patched CUDA build.
---published and --time need none.
+--published, --speed and --time need none.
 """
 
 import argparse
@@ -21,10 +21,12 @@ from typing import Any
 import transformers
 
 from .cases import CASES, LLAMA_3B, SEARCHES, TIMED
+from .published import STEPS
 
 
 _TOLERANCE = 0.05
 _ABOVE = 1.15
+_RATIO_TOLERANCE = 0.1
 
 
 @contextlib.contextmanager
@@ -151,7 +153,26 @@ def _published(log: Any) -> None:
     report("torchtune, eager", 60.0, rival(answer))
     report("torchtune, compiled", 51.0, answer["peak_bytes"])
     report("torchtune, and a chunked loss", 42.9, answer["peak_bytes"])
-    report("torchtune, and checkpointing", 24.9, rival(answer, "expert"))
+    report("torchtune, and checkpointing", 24.9, rival(answer, "compiled_expert"))
+
+
+def _speed(log: Any) -> bool:
+    """Whether each time is within what answers claim, and each ratio to torchtune's first."""
+    answers, errors, passed = {}, [], True
+    for name, (case, row, seconds) in STEPS.items():
+        if (key := repr(case)) not in answers:
+            with _saved(case.model) as folder:
+                answers[key] = _estimate(folder, case.card, case.options, log)
+        answer = answers[key]
+        predicted = (answer["rivals"][row] if row else answer)["seconds"]
+        errors.append(predicted / seconds - 1)
+        ratio = (1 + errors[-1]) / (1 + errors[0]) - 1 if "torchtune" in name else 0
+        cells = f"{seconds:.2f}", f"{predicted:.2f}", f"{errors[-1]:+.0%}"
+        _print_row(name, *cells, f"{ratio:+.0%}" if ratio else "")
+        passed &= (
+            abs(errors[-1]) <= answer["time_error"] and abs(ratio) <= _RATIO_TOLERANCE
+        )
+    return passed
 
 
 def main() -> int:
@@ -166,9 +187,12 @@ def main() -> int:
         help="train the largest size, and one 15%% larger, on a model compiled so",
     )
     add("--published", action="store_true", help="estimate steps with published peaks")
+    add("--speed", action="store_true", help="estimate steps with published times")
     add("--time", action="store_true", help="measure the command's CPU time and memory")
     args = parser.parse_args()
     log, passed = None if args.verbose else subprocess.DEVNULL, []
+    if args.speed:
+        return 0 if _speed(log) else 1
     if args.published or args.time:
         (_time if args.time else _published)(log)
         return 0

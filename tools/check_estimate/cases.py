@@ -31,6 +31,16 @@ def _llama(*sizes: int, tied: bool = False) -> Any:
     )
 
 
+def qwen(family: str, *sizes: int, tied: bool = False) -> Any:
+    return family, _decoder(
+        *sizes[:-1],
+        num_key_value_heads=sizes[-1],
+        vocab_size=151936,
+        max_position_embeddings=131072,
+        tie_word_embeddings=tied,
+    )
+
+
 def _batch(batch_size: int, seq_len: int | None = None, **more: Any) -> dict[str, Any]:
     return {"batch_size": batch_size, "seq_len": seq_len, **more}
 
@@ -40,6 +50,7 @@ LLAMA_1B, LLAMA_3B = (
     _llama(3072, 8192, 28, 24, tied=True),
 )
 LLAMA_8B, LLAMA_70B = _llama(4096, 14336, 32, 32), _llama(8192, 28672, 80, 64)
+LLAMA_405B = _llama(16384, 53248, 126, 128)
 _OLMOE = "olmoe", _decoder(2048, 1024, 16, 16, num_experts=64, num_experts_per_tok=8)
 _GPT2_LARGE = "gpt2", {"n_embd": 1280, "n_layer": 36, "n_head": 20}
 _VIT_LARGE = "vit", _decoder(1024, 4096, 24, 16, num_labels=1000)
@@ -103,6 +114,10 @@ TIMED = {
     "8B, --find seq-len": Case(
         LLAMA_8B, "24GiB", {"lora": 16, "host": "64GiB", "find": "seq-len"}
     ),
-    "70B that fits": Case(LLAMA_70B, "B200", _batch(1, 8192, lora=16)),
-    "70B that does not": Case(LLAMA_70B, "H100", _batch(4, 8192)),
+    "405B, LoRA on the host": Case(
+        LLAMA_405B, "B200", _batch(1, 8192, lora=16, host="1TiB")
+    ),
+    "405B on 128 cards": Case(LLAMA_405B, "H100", _batch(1, 4096, cards=128)),
+    "8B that does not fit": Case(LLAMA_8B, "RTX 4090", _batch(1, 2048)),
+    "405B that does not fit": Case(LLAMA_405B, "H100", _batch(1, 2048)),
 }

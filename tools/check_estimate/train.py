@@ -13,7 +13,7 @@ from activation_benchmark import arms, by_hand
 import torch
 from torch.utils.memory_limit import MemoryLimit
 from torch_knapsack.by_layer import LossByLayer
-from torch_knapsack.estimate.training import OPTIMIZERS
+from torch_knapsack.estimate.optimizers import OPTIMIZERS
 from torch_knapsack.trainers.layers import layers_of
 
 
@@ -94,7 +94,7 @@ def train(folder: str, options: dict[str, Any], arm: str) -> int | None:
         for module in (*layers, loss_of):
             fully_shard(module)
     trained = [x for x in model.parameters() if x.requires_grad]
-    optimizer = OPTIMIZERS[options.get("optimizer", "adamw")](trained)
+    optimizer = OPTIMIZERS[options.get("optimizer", "adamw")].make(trained)
 
     def one_loss() -> torch.Tensor:
         with torch.autocast("cuda", torch.bfloat16, "autocast" in options):

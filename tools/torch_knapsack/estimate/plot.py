@@ -10,7 +10,7 @@ from .answer import Cost, Estimate
 
 
 _GIB = 2**30
-_MARKERS = {"nothing": "P", "checkpointing": "*", "expert": "D"}
+_MARKERS = {"nothing": "P", "checkpointing": "*", "expert": "D", "compiled_expert": "s"}
 
 
 def draw(answer: Estimate, curve: Sequence[Cost]) -> Figure:
@@ -28,7 +28,10 @@ def draw(answer: Estimate, curve: Sequence[Cost]) -> Figure:
     mark(front, "o-", "MemoryLimit")
     for name, cost in answer.rivals.items():
         if cost:
-            mark([cost], _MARKERS[name], f"{name}, eager", color="black", markersize=9)
+            label = (
+                "expert, compiled" if name == "compiled_expert" else f"{name}, eager"
+            )
+            mark([cost], _MARKERS[name], label, color="black", markersize=9)
     axes.axvline(answer.card_bytes / _GIB, color="#D55E00", label=answer.card)
     axes.axvline(answer.limit_bytes / _GIB, color="#D55E00", ls=":", label="limit")
     axes.set(xlabel="predicted peak, GiB", ylabel="predicted step time, s")

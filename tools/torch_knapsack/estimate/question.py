@@ -1,103 +1,48 @@
-"""Checks what is asked, and puts the answer together."""
+"""Puts the answer to a question together."""
 
 import os
-import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch._functorch._activation_checkpointing.summary import format_bytes
-from torch.utils.memory_limit import read_limit
-from torch_knapsack.errors import check_plot_path, require
+from torch_knapsack.errors import check_plot_path
+from torch_knapsack.garbage import collecting_by_hand
 from . import search
-from .answer import Cost, Estimate
-from .cards import Choice, find_card
-from .own_steps import FromFunction
-from .setup import EstimateError, Setup, Source
-from .training import OPTIMIZERS
-from .trials import explained, Trials
+from .adapters import check_adapters
+from .advice import Adviser
+from .answer import Cost, Estimate, size_text
+from .arguments import one_of, read_setup, read_size
+from .cards import check_runs, Choice, find_card, notes_on
+from .script import differing_defaults, script
+from .setup import dtype_name, EstimateError, Setup
+from .sources import find_source, Source
+from .speed import STEP_ERROR
+from .training import why_not_sharded
+from .trials import explained, Outcome, Trials
 
 
-_DTYPES = {
-    "bfloat16": torch.bfloat16,
-    "float16": torch.float16,
-    "float32": torch.float32,
-}
-_SPELLINGS = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 _CURVE_POINTS = 5
 
 
-def _one_of(option: str, value: object, choices: Iterable[str]) -> Any:
-    if value is None:
-        return None
-    word = str(value).strip().lower().removeprefix("torch.").replace("_", "-")
-    if (word := _SPELLINGS.get(word, word)) not in choices:
-        raise EstimateError(f"--{option}: {value!r} is none of {', '.join(choices)}")
-    return word
-
-
-def _check_counts(**counts: object) -> None:
-    for name, count in counts.items():
-        if count is not None and (type(count) is not int or count < 1):
-            option = name.replace("_", "-")
-            raise EstimateError(f"--{option}: {count!r} is not a positive integer")
-
-
-def _read_size(value: Any, option: str, whole: str) -> tuple[int, float]:
-    try:
-        return read_limit(value, option, whole)
-    except ValueError as error:
-        raise EstimateError(error) from None
-
-
-def _host_bytes(host: int | str | None) -> int | None:
-    nbytes, share = (None, 0) if host is None else _read_size(host, "--host", "a host")
-    if share:
-        raise EstimateError(
-            "--host: give a size, as the card's machine is not this one"
-        )
-    return nbytes
-
-
-def _source(model: Any, trust_remote_code: bool) -> Source:
-    if callable(model) and not isinstance(model, torch.nn.Module):
-        return FromFunction(model)
-    if not isinstance(model, (str, os.PathLike)):
-        raise EstimateError(
-            "the model must be a name, a folder, or a function that makes the step, not "
-            f"{type(model).__name__}"
-        )
-    name = str(model).strip()
-    if ":" in name and "://" not in name and not Path(name).exists():
-        return FromFunction(name)
-    require("transformers", "A model from Hugging Face", EstimateError)
-    from .hf_steps import FromConfig
-
-    return FromConfig(re.sub(r"^https://[^/]+/|/$", "", name), trust_remote_code)
-
-
-def _check_bfloat16(setup: Setup, choice: Choice) -> None:
-    if torch.bfloat16 in (setup.dtype, setup.autocast) and choice.card.capability < 80:
-        option = "--dtype" if setup.dtype == torch.bfloat16 else "--autocast"
-        raise EstimateError(
-            f"Inductor does not compile bfloat16 on the {choice.name}, so a limit refuses "
-            f"it. Pass {option} float16."
-        )
-
-
-def _in_words(setup: Setup) -> str:
-    def named(dtype: object) -> str:
-        return str(dtype).removeprefix("torch.")
-
+def _in_words(setup: Setup, source: Source) -> str:
     batch = f"{setup.batch_size} x {setup.seq_len} tokens"
+    has_tokens = setup.seq_len and source.counts_tokens
+    pixels = " x ".join(map(str, reversed(setup.image_size or ())))
+    stored = source.quantization
     parts = {
-        batch if setup.seq_len else f"a batch of {setup.batch_size}": setup.batch_size,
+        batch if has_tokens else f"a batch of {setup.batch_size}": setup.batch_size,
+        f"{setup.frames} frames of {pixels}": setup.frames,
+        f"images of {pixels}": pixels and not setup.frames,
+        f"{setup.images} in each row": setup.images,
+        f"{setup.seq_len} tokens of text": setup.seq_len and not has_tokens,
         f"{setup.accumulate} batches a step": setup.accumulate > 1,
-        named(setup.dtype): setup.dtype,
-        f"autocast to {named(setup.autocast)}": setup.autocast,
-        "4-bit weights": setup.load_in_4bit,
+        dtype_name(setup.dtype): setup.dtype,
+        f"autocast to {dtype_name(setup.autocast)}": setup.autocast,
+        f"{stored.bits if stored else 4}-bit weights": setup.load_in_4bit or stored,
         f"LoRA of rank {setup.lora}": setup.lora,
+        "the adapter alone trains": source.adapter,
         setup.optimizer: True,
         f"each of {setup.cards} cards": setup.cards > 1,
         "compiled whole" if setup.compile == "whole" else "compiled by layer": True,
@@ -118,31 +63,97 @@ def _curve(trials: Trials, setup: Setup, answer: Estimate) -> list[Cost]:
     return list(filter(None, curve))
 
 
-def _limit_bytes(limit: int | str, choice: Choice, notes: list[str]) -> int:
-    nbytes, share = _read_size(limit, "--limit", "the card")
+def _read_limit(limit: int | str, choice: Choice, notes: list[str]) -> tuple[int, str]:
+    """Its bytes, and the words that give as many on the card."""
+    nbytes, share = read_size(limit, "--limit", "the card")
+    words = f"{100 * share:g}%" if share and not choice.like else None
     nbytes = nbytes or int(share * choice.total_bytes)
     if nbytes > choice.obtainable_bytes:
         notes.append("The limit is lowered to what the card has beside CUDA's context.")
-    return min(nbytes, choice.obtainable_bytes)
+    nbytes = min(nbytes, choice.obtainable_bytes)
+    return nbytes, words or size_text(nbytes if nbytes < 2**30 else nbytes >> 20 << 20)
 
 
+def _completed(source: Source, setup: Setup, choice: Choice) -> Setup:
+    check_adapters(source, setup)
+    is_whole = setup.compile == "whole"
+    reason = "--compile whole" if is_whole else why_not_sharded(source, setup)
+    if setup.cards > 1 and reason:
+        raise EstimateError(f"--cards does not work with {reason}")
+    with explained(source), torch.random.fork_rng(devices=()):
+        setup = source.complete(setup)
+    check_runs(choice, setup)
+    return setup
+
+
+def _answer(
+    trials: Trials,
+    setup: Setup,
+    outcome: Outcome,
+    limit: str,
+    found: str | None,
+    notes: list[str],
+) -> Estimate:
+    source, anatomy, adviser = (
+        trials.source,
+        outcome.anatomy,
+        Adviser(trials, setup, outcome),
+    )
+    speed = setup.samples / outcome.time.total
+    defaults = {"nothing": "Trainer"} if source.has_trainer else {}
+    if outcome.fits:
+        notes = notes + differing_defaults(source, setup, anatomy, trials.limit_bytes)
+    return Estimate(
+        fits=outcome.fits,
+        peak_bytes=outcome.peak_bytes,
+        lowest_bytes=min(outcome.lowest.peak.nbytes, outcome.peak_bytes),
+        limit_bytes=trials.limit_bytes,
+        batch_size=setup.batch_size,
+        seq_len=setup.seq_len,
+        slowdown=outcome.slowdown,
+        seconds=outcome.time.total,
+        samples_per_second=speed,
+        tokens_per_second=speed * setup.seq_len
+        if setup.seq_len and source.counts_tokens
+        else None,
+        time_error=STEP_ERROR,
+        model=source.name,
+        card=trials.choice.name,
+        card_bytes=trials.choice.total_bytes,
+        step=_in_words(setup, source),
+        found=found,
+        notes=[*source.notes, *notes],
+        rivals=outcome.rivals,
+        defaults=defaults | ({"expert": "TRL"} if source.has_trl else {}),
+        table=outcome.table,
+        script=script(source, setup, anatomy, limit),
+        changes=[] if outcome.fits else adviser.to_fit(),
+        # The largest size is the slowest, as whoever asks for it knows.
+        faster=adviser.to_hasten() if outcome.fits and not found else [],
+    )
+
+
+@collecting_by_hand()
 def estimate(
     model: str | os.PathLike[str] | Callable[..., Any],
     card: str | int,
     *,
-    batch_size: int | None = None,
-    seq_len: int | None = None,
+    batch_size: int | str | None = None,
+    seq_len: int | str | None = None,
+    image_size: int | str | None = None,
+    images: int | str | None = None,
+    frames: int | str | None = None,
     find: str | None = None,
     limit: int | str = "90%",
     host: int | str | None = None,
     dtype: str | torch.dtype | None = None,
     autocast: str | torch.dtype | None = None,
     optimizer: str = "adamw",
-    accumulate: int = 1,
-    lora: int | None = None,
+    accumulate: int | str = 1,
+    lora: int | str | None = None,
     lora_modules: Sequence[str] = (),
     load_in_4bit: bool = False,
-    cards: int = 1,
+    cards: int | str = 1,
     compile: str | None = None,
     trust_remote_code: bool = False,
     plot: str | os.PathLike[str] | None = None,
@@ -155,68 +166,38 @@ def estimate(
     the function itself. ``progress`` is told of each step that is tried. Bad input raises
     ``EstimateError``. Meanwhile no other thread may use PyTorch.
     """
-    _check_counts(
+    setup = read_setup(
+        image_size,
+        dtype,
+        autocast,
+        optimizer,
+        lora_modules,
+        load_in_4bit,
+        host,
+        compile,
         batch_size=batch_size,
         seq_len=seq_len,
+        images=images,
+        frames=frames,
         accumulate=accumulate,
         lora=lora,
         cards=cards,
     )
-    setup = Setup(
-        batch_size,
-        seq_len,
-        _DTYPES.get(_one_of("dtype", dtype, _DTYPES)),
-        _DTYPES.get(_one_of("autocast", autocast, ("bfloat16", "float16"))),
-        _one_of("optimizer", optimizer, OPTIMIZERS),
-        accumulate,
-        lora,
-        tuple(name for x in lora_modules for name in x.replace(",", " ").split()),
-        load_in_4bit,
-        cards,
-        _host_bytes(host),
-        _one_of("compile", compile, ("layers", "whole")),
-    )
-    if (lora_modules or load_in_4bit) and not lora:
-        option = "--load-in-4bit" if load_in_4bit else "--lora-modules"
-        raise EstimateError(f"{option} needs --lora, such as --lora 16")
-    if cards > 1 and (load_in_4bit or setup.compile == "whole"):
-        option = "--load-in-4bit" if load_in_4bit else "--compile whole"
-        raise EstimateError(f"--cards does not work with {option}")
-    if find := _one_of("find", find, ("batch-size", "seq-len")):
+    if find := one_of("find", find, ("batch-size", "seq-len")):
         find = find.replace("-", "_")
     if plot is not None:
         check_plot_path(Path(plot), EstimateError)
-    choice, notes = find_card(card), []
-    limit_bytes = _limit_bytes(limit, choice, notes)
+    notes = notes_on(choice := find_card(card))
+    limit_bytes, limit_words = _read_limit(limit, choice, notes)
 
-    source = _source(model, trust_remote_code)
-    with explained(source), torch.random.fork_rng(devices=()):
-        setup = source.complete(setup)
-    _check_bfloat16(setup, choice)
+    source = find_source(model, trust_remote_code)
+    setup = _completed(source, setup, choice)
     trials = Trials(source, choice, limit_bytes, progress)
     if find:
         setup, outcome = search.find(trials, setup, find, notes)
     else:
         outcome = trials.outcome(setup)
-    answer = Estimate(
-        fits=outcome.fits,
-        peak_bytes=outcome.planned.peak_bytes,
-        lowest_bytes=min(outcome.lowest.peak.nbytes, outcome.planned.peak_bytes),
-        limit_bytes=limit_bytes,
-        batch_size=setup.batch_size,
-        seq_len=setup.seq_len,
-        slowdown=outcome.slowdown,
-        seconds=outcome.planned.seconds,
-        model=source.name,
-        card=choice.name,
-        card_bytes=choice.total_bytes,
-        step=_in_words(setup),
-        found=find,
-        rivals=outcome.rivals,
-        changes=[] if outcome.fits else list(search.changes(trials, setup)),
-        table=outcome.table,
-        notes=[*source.notes, *notes],
-    )
+    answer = _answer(trials, setup, outcome, limit_words, find, notes)
     if plot is not None:
         from .plot import save
 

@@ -1,13 +1,15 @@
-"""What can differ between two training steps of one model."""
+"""What can differ between two training steps of one model, and how far."""
 
 from dataclasses import dataclass
-from typing import Protocol
-
-from activation_benchmark.arms import Step
 
 import torch
 from torch_knapsack.errors import ToolError
-from .dry.tensors import FakeWorld
+from .dry.tensors import MOST_VALUES
+
+
+MOST_LAYERS, MOST_CARDS = 1024, 16384
+# In one batch on one card. Eager code must be able to read them, also once they are padded.
+MOST_TOKENS = MOST_VALUES // 2
 
 
 class EstimateError(ToolError, ValueError):
@@ -22,6 +24,10 @@ class Setup:
 
     batch_size: int | None
     seq_len: int | None
+    # The height and the width, in pixels.
+    image_size: tuple[int, int] | None
+    images: int | None
+    frames: int | None
     # None leaves the model as it is made.
     dtype: torch.dtype | None
     autocast: torch.dtype | None
@@ -34,16 +40,26 @@ class Setup:
     host: int | None
     compile: str
 
+    @property
+    def samples(self) -> int:
+        """Those of one step of the optimizer, on all cards."""
+        return (self.batch_size or 1) * self.accumulate * self.cards
 
-class Source(Protocol):
-    """Where a model and its batch come from."""
 
-    name: str
-    # The longest sequence that the model takes, if there is one.
-    positions: int | None
-    notes: list[str]
+def dtype_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
 
-    def complete(self, setup: Setup) -> Setup:
-        """With its own defaults for what was not given."""
 
-    def build(self, world: FakeWorld, setup: Setup) -> Step: ...
+def check_tokens(count: int, what: str) -> None:
+    if count > MOST_TOKENS:
+        raise EstimateError(
+            f"a batch of {what} has {count:,} tokens, and the most that is estimated on one "
+            f"card is {MOST_TOKENS:,}. Take a smaller one, and --accumulate."
+        )
+
+
+def check_layers(count: int, where: str, least: int = 1) -> None:
+    if not least <= count <= MOST_LAYERS:
+        raise EstimateError(
+            f"{where} is {count:,}. A model is estimated with {least} to {MOST_LAYERS:,} layers."
+        )

@@ -2,105 +2,99 @@
 
 import contextlib
 import functools
+import gc
+import itertools
 import sys
 import warnings
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 from activation_benchmark import by_hand
-from activation_benchmark.arms import Arm, find_head, Step
+from activation_benchmark.arms import Arm, Step
 
 import torch
 import torch.distributed as dist
 from torch import nn, Tensor
+from torch.nn.modules.module import register_module_module_registration_hook
 from torch_knapsack.by_layer import LossByLayer
-from torch_knapsack.errors import require
 from torch_knapsack.trainers.compiler import Compiler
-from torch_knapsack.trainers.layers import layers_of
+from torch_knapsack.trainers.layers import kind_of, layers_of
 from torch_knapsack.trainers.shadow import replaced
+from .adapters import linear_layers, lora_targets, with_adapters
 from .dry.backend import compile_without_code
-from .dry.tensors import FakeWorld
-from .setup import EstimateError, Setup, Source
+from .dry.shards import Shards
+from .dry.tensors import FakeWorld, reading_elements
+from .optimizers import OPTIMIZERS
+from .setup import check_layers, EstimateError, Setup
+from .sources import Source
 
 
-OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
-    "adamw": functools.partial(torch.optim.AdamW, fused=True),
-    "adamw-foreach": functools.partial(torch.optim.AdamW, foreach=True),
-    "sgd": functools.partial(torch.optim.SGD, foreach=True),
-    "sgd-momentum": functools.partial(torch.optim.SGD, momentum=0.9, foreach=True),
-}
 # Every later batch of a step runs beside the same gradients as the second.
 _MOST_BATCHES = 2
-_NF4_BLOCK = 64
+_MOST_MODULES = 2**17
+_OPTIONS: dict[str, Any] = {"backend": compile_without_code, "dynamic": False}
 
 
-class _Linear4bit(nn.Linear):
-    """As bitsandbytes' own, whose parameter cannot be a fake tensor."""
+class Weights(NamedTuple):
+    nbytes: int = 0
+    elements: int = 0
 
-    quant_state: Any
+    @classmethod
+    def of(cls, tensors: Iterable[Tensor]) -> "Weights":
+        sizes = [(x.nbytes, x.numel()) for x in dict.fromkeys(tensors)]
+        return cls(*map(sum, zip(*sizes)))
 
-    def forward(self, input: Tensor) -> Tensor:
-        import bitsandbytes
 
-        return bitsandbytes.matmul_4bit(
-            input, self.weight, self.quant_state, bias=self.bias
+class Anatomy(NamedTuple):
+    """What is known of a whole model without running it."""
+
+    weights: Weights
+    trained: Weights
+    # Of those in 16 bits: the frozen, and the trained.
+    narrow: tuple[Weights, Weights]
+    # The trained embeddings, and the weights that could be quantized.
+    embeddings: Weights
+    linear: Weights
+    # The largest layer's, and those of no layer with the part of them that trains.
+    layer_bytes: int
+    outside_bytes: tuple[int, int]
+    # The paths of the lists that hold its layers.
+    stacks: list[str]
+    lora_targets: str | list[str]
+    # Whether a sample's result depends on the others of its batch.
+    mixes_samples: bool
+
+    @classmethod
+    def of(
+        cls, model: nn.Module, layers: list[nn.Module], lora_targets: Any
+    ) -> "Anatomy":
+        weights, modules = list(model.parameters()), dict(model.named_modules())
+        inside, kept = {x for layer in layers for x in layer.parameters()}, set(layers)
+        outside = [x for x in weights if x not in inside]
+        narrow = [x for x in weights if x.element_size() == 2]
+        tables = (x.weight for x in modules.values() if isinstance(x, nn.Embedding))
+        paths = (path.rpartition(".")[0] for path, x in modules.items() if x in kept)
+        return cls(
+            Weights.of(weights),
+            Weights.of(_trained(weights)),
+            (
+                Weights.of(x for x in narrow if not x.requires_grad),
+                Weights.of(_trained(narrow)),
+            ),
+            Weights.of(_trained(tables)),
+            Weights.of(x.weight for x in linear_layers(model).values()),
+            max((Weights.of(layer.parameters()).nbytes for layer in layers), default=0),
+            (Weights.of(outside).nbytes, Weights.of(_trained(outside)).nbytes),
+            list(dict.fromkeys(paths)),
+            lora_targets,
+            any(
+                isinstance(x, nn.modules.batchnorm._BatchNorm) for x in modules.values()
+            ),
         )
 
 
-def _quantize(linear: Any) -> None:
-    from bitsandbytes.functional import QuantState
-
-    weight = linear.weight
-    packed, absmax = torch.ops.bitsandbytes.quantize_4bit(
-        weight, _NF4_BLOCK, "nf4", torch.uint8
-    )
-    linear.__class__, linear.weight = _Linear4bit, nn.Parameter(packed, False)
-    linear.quant_state = QuantState(
-        absmax, weight.shape, None, _NF4_BLOCK, "nf4", weight.dtype
-    )
-
-
-def _with_lora(world: FakeWorld, step: Step, rank: int, setup: Setup) -> Step:
-    require("peft", "--lora", EstimateError)
-    import peft
-
-    layers = layers_of(step.model) or [step.model]
-    linear = {x for layer in layers for x in layer.modules() if type(x) is nn.Linear}
-    paths = [path for path, x in step.model.named_modules() if x in linear]
-    is_hf = hasattr(step.model, "config")
-    config = peft.LoraConfig(
-        r=rank,
-        target_modules=list(setup.lora_modules) or ("all-linear" if is_hf else paths),
-        init_lora_weights=False,
-    )
-    with world.building(), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "fan_in_fan_out")
-        try:
-            model = peft.get_peft_model(step.model, config)
-        except ValueError as error:
-            raise EstimateError(f"--lora: {error}") from error
-        if setup.load_in_4bit:
-            require("bitsandbytes", "--load-in-4bit", EstimateError)
-            for module in linear:
-                _quantize(module)
-    return step._replace(model=model, head=find_head(model))
-
-
-@contextlib.contextmanager
-def _process_group(cards: int) -> Iterator[None]:
-    """Its collectives do nothing."""
-    if dist.is_available() and dist.is_initialized():
-        raise EstimateError("estimate cannot run inside a distributed job")
-    if cards == 1:
-        yield
-        return
-    from torch.testing._internal.distributed.fake_pg import FakeStore
-
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=cards)
-    try:
-        yield
-    finally:
-        dist.destroy_process_group()
+def _trained(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
+    return (x for x in tensors if x.requires_grad)
 
 
 class _Root(nn.Module):
@@ -124,53 +118,67 @@ class FakeTraining:
     def __init__(self, source: Source, setup: Setup) -> None:
         self.world, self._setup = FakeWorld(), setup
         step = source.build(self.world, setup)
-        if setup.lora:
-            step = _with_lora(self.world, step, setup.lora, setup)
-        layers = layers_of(step.model)
+        check_layers(len(layers_of(step.model)), f"the depth of {source.name}", 0)
+        targets = lora_targets(step.model, setup)
+        if setup.lora or source.adapter:
+            step = with_adapters(self.world, step, source, setup)
+        self.layers = layers = layers_of(step.model)
         self.model, self._root = step.model, _Root(step)
-        self.can_checkpoint, self.has_head = bool(layers), step.head is not None
-        if setup.cards > 1:
-            self._shard([*layers, self._root])
+        self.has_head = step.head is not None
+        self.anatomy = Anatomy.of(step.model, layers, targets)
         self._step = step._replace(layer_classes=[type(x).__name__ for x in layers])
-        trained: list[Any] = step.trained()
-        if setup.cards > 1 and setup.optimizer == "adamw":
-            # DTensor's dispatch is quadratic in a list's length, and fused kernels take
-            # no more memory in groups.
-            trained = [{"params": [x]} for x in trained]
-        self._optimizer = OPTIMIZERS[setup.optimizer](trained)
-
-    def _shard(self, modules: list[nn.Module]) -> None:
-        from torch.distributed.fsdp import fully_shard
-
-        mesh = dist.init_device_mesh("cpu", (self._setup.cards,))
-        with self.world.building():
-            for module in modules:
-                fully_shard(module, mesh=mesh)
+        trained = step.trained()
+        if setup.cards > 1:
+            with self.world.building():
+                shards = Shards(layers, self._root, setup.cards)
+            trained = [shards.of.get(x, x) for x in trained]
+        self._optimizer = OPTIMIZERS[setup.optimizer].make(trained)
 
     def compile(self) -> None:
-        step, options = self._step, {"backend": compile_without_code, "dynamic": False}
+        step = self._step
         if self._setup.compile == "whole":
-            self._root.loss = functools.partial(Compiler(**options)(Step.loss), step)
+            self._root.loss = functools.partial(Compiler(**_OPTIONS)(Step.loss), step)
         else:
-            loss = LossByLayer(step.model, step.loss_fn or _unchanged, **options)
+            loss = LossByLayer(step.model, step.loss_fn or _unchanged, **_OPTIONS)
             self._root.loss = functools.partial(loss, *step.args, **step.kwargs)
 
-    def run_eagerly(self, arm: Arm) -> None:
-        """What an arm adds to the model stays."""
-        by_hand.apply(self._step, arm)
-        self._root.loss = self._step.loss
+    @contextlib.contextmanager
+    def by_hand(self, arm: Arm) -> Iterator[None]:
+        """Meanwhile the step is that of ``arm``, with no limit."""
+        step, compiler = self._step, Compiler(**_OPTIONS)
+
+        def compiled(function: Any, role: object) -> Any:
+            run = compiler.calling(role)
+            return lambda *args, **kwargs: run(function, args, kwargs)
+
+        with contextlib.ExitStack() as stack:
+            head = [step.model.get_submodule(step.head)] if step.head else []
+            for module in (*self.layers, *head):
+                stack.enter_context(replaced(module, "forward", module.forward))
+            if arm.backend == "eager":
+                by_hand.apply(step, arm)
+            else:
+                # As torchtitan has it. Dynamo would otherwise leave the layer to eager mode.
+                stack.enter_context(
+                    torch._dynamo.config.patch(
+                        skip_fwd_side_effects_in_bwd_under_checkpoint=True
+                    )
+                )
+                by_hand.apply(step, arm, functools.partial(compiled, role="loss"))
+                for layer in self.layers:
+                    layer.forward = compiled(layer.forward, kind_of(layer))
+            stack.enter_context(replaced(self._root, "loss", step.loss))
+            yield
 
     def passes(self) -> None:
         dtype = self._setup.autocast
-        for _ in range(self.batches):
-            with torch.autocast("cpu", dtype, enabled=dtype is not None):
-                loss = self._root()
-            if not (torch.is_tensor(loss) and loss.numel() == 1):
-                raise EstimateError(
-                    "the step's result is not one number. Return a loss_fn that makes "
-                    "it so."
-                )
-            loss.backward()
+        with torch.autocast("cpu", dtype, enabled=dtype is not None):
+            loss = self._root()
+        if not (torch.is_tensor(loss) and loss.numel() == 1):
+            raise EstimateError(
+                "the step's result is not one number. Return a loss_fn that makes it so."
+            )
+        loss.backward()
 
     @property
     def batches(self) -> int:
@@ -181,9 +189,29 @@ class FakeTraining:
         self._optimizer.zero_grad()
 
 
+def _counter(source: Source) -> Callable[..., None]:
+    """Building a model takes as long as it has modules, whatever gives it so many."""
+    numbers = itertools.count()
+
+    def count(*_: Any) -> None:
+        if next(numbers) > _MOST_MODULES:
+            raise EstimateError(f"{source.name} has over {_MOST_MODULES:,} modules")
+
+    return count
+
+
 @contextlib.contextmanager
 def fake_training(source: Source, setup: Setup) -> Iterator[FakeTraining]:
-    with _process_group(setup.cards), contextlib.ExitStack() as stack:
+    if dist.is_available() and dist.is_initialized():
+        raise EstimateError("estimate cannot run inside a distributed job")
+    # What is frozen is not looked at when the step's tensors are searched for.
+    gc.collect()
+    gc.freeze()
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(register_module_module_registration_hook(_counter(source)))
+        torch.default_generator.manual_seed(0)  # A draw may drop a layer.
+        if setup.images:
+            stack.enter_context(reading_elements())
         training = FakeTraining(source, setup)
         if utils := sys.modules.get("transformers.utils.import_utils"):
             # It would build the attention masks that it skips for real tensors.
@@ -192,3 +220,14 @@ def fake_training(source: Source, setup: Setup) -> Iterator[FakeTraining]:
             stack.enter_context(warnings.catch_warnings())
             warnings.filterwarnings("ignore", "Dynamo detected a call to a .*lru_cache")
         yield training
+
+
+def why_not_sharded(source: Source, setup: Setup) -> str | None:
+    """What FSDP2 cannot take, as its sharded tensors lack the ops of bitsandbytes."""
+    if setup.load_in_4bit or source.quantization:
+        return "--load-in-4bit" if setup.load_in_4bit else "quantized weights"
+    return (
+        f"--optimizer {setup.optimizer}"
+        if OPTIMIZERS[setup.optimizer].is_8bit
+        else None
+    )

@@ -15,19 +15,21 @@ from torch._dynamo.memory_limit import report
 from torch._dynamo.memory_limit.trace.storages import Snapshot, Use
 from .answer import Cost, options_text
 from .cards import Choice
-from .dry.run import DryRun, eager_step, on_card
+from .dry.run import DryRun, on_card, plain_step, Seconds
 from .dry.tensors import NeedsValues
-from .setup import EstimateError, Setup, Source
-from .training import fake_training, FakeTraining
+from .setup import EstimateError, Setup
+from .sources import Source
+from .speed import step_time, StepTime
+from .training import Anatomy, fake_training, FakeTraining
 
 
 # What a step may take beyond its prediction, as a share of all but its state.
 _DOUBT = 0.03
-# Each is what the one before it has, and more.
 _RIVALS = {
     "nothing": Arm(),
     "checkpointing": Arm(checkpoint=True),
-    "expert": Arm(sliced_loss=True),
+    "expert": Arm(checkpoint=True, sliced_loss=True),
+    "compiled_expert": Arm("inductor", checkpoint=True, sliced_loss=True),
 }
 
 
@@ -49,12 +51,14 @@ class Lowest(NamedTuple):
         return self.peak.bytes_of[Use.WEIGHTS] + self.peak.bytes_of[Use.OPTIMIZER]
 
     @property
-    def weight_bytes(self) -> int:
-        return self.peak.bytes_of[Use.WEIGHTS]
-
-    @property
-    def sharded_bytes(self) -> int:
-        return self.state_bytes + self.peak.bytes_of[Use.GRADIENTS]
+    def batch_bytes(self) -> int:
+        """The part that is neither that nor gradients."""
+        uses = Use.GRADIENTS, Use.UPDATE, Use.FETCHED
+        return (
+            self.peak.nbytes
+            - self.state_bytes
+            - sum(self.peak.bytes_of[x] for x in uses)
+        )
 
     @property
     def needed_bytes(self) -> int:
@@ -64,8 +68,14 @@ class Lowest(NamedTuple):
 class Outcome(NamedTuple):
     fits: bool
     lowest: Lowest
-    planned: Cost
+    peak_bytes: int
+    time: StepTime
+    # The shares that the plans add to the graphs' time: in all, and by waiting for the link.
     slowdown: float
+    waiting: float
+    # What a batch saves, and what it would with no limit.
+    saved_bytes: tuple[int, int]
+    anatomy: Anatomy
     table: str
     rivals: dict[str, Cost | None]
 
@@ -117,14 +127,13 @@ class Trials:
         progress: Callable[[str], None],
     ) -> None:
         self.source, self.limit_bytes, self.progress = source, limit_bytes, progress
-        self._choice = choice
-        self._lowest: dict[Setup, Lowest] = {}
+        self.choice = choice
 
     @contextlib.contextmanager
     def _compiled(self, setup: Setup) -> Iterator[FakeTraining]:
         with (
             explained(self.source),
-            on_card(self._choice.card),
+            on_card(self.choice.card),
             fake_training(self.source, setup) as training,
         ):
             training.compile()
@@ -134,58 +143,76 @@ class Trials:
         return lowest.needed_bytes <= self.limit_bytes and not lowest.has_run_out
 
     def _run(self, training: FakeTraining, setup: Setup) -> DryRun:
-        card_bytes = self._choice.obtainable_bytes
+        card_bytes = self.choice.obtainable_bytes
         return DryRun(training, self.limit_bytes, setup.host or 0, card_bytes)
+
+    def _tell(self, changes: dict[str, Any], fits: bool) -> None:
+        self.progress(f"{options_text(changes)}: {'fits' if fits else 'does not fit'}")
 
     def lowest(self, setup: Setup, **changes: Any) -> Lowest:
         """Of ``setup`` with these changes."""
         setup = dataclasses.replace(setup, **changes)
-        if setup not in self._lowest:
-            with self._compiled(setup) as training:
-                lowest = self._lowest[setup] = Lowest.of(self._run(training, setup))
-            verdict = "fits" if self.fits(lowest) else "does not fit"
-            self.progress(f"{options_text(changes)}: {verdict}")
-        return self._lowest[setup]
-
-    def outcome(self, setup: Setup) -> Outcome:
         with self._compiled(setup) as training:
-            self.progress("planning")
+            lowest = Lowest.of(self._run(training, setup))
+        self._tell(changes, self.fits(lowest))
+        return lowest
+
+    def outcome(self, setup: Setup, **changes: Any) -> Outcome:
+        """Likewise. Only a step without changes is compared with the rivals."""
+        setup = dataclasses.replace(setup, **changes)
+        with self._compiled(setup) as training:
+            if not changes:
+                self.progress("planning")
             run = self._run(training, setup)
-            scale = setup.accumulate / training.batches
-            if not (is_met := run.settle()):
-                self._lowest[setup] = Lowest.of(run)
-            planned = Cost(run.peak.nbytes, run.seconds(scale))
-            table = report.table(run.status(), self._choice.name)
-            slowdown = run.controller.work.slowdown
-            if setup not in self._lowest:
-                self._lowest[setup] = Lowest.of(run)
+            # A refusal has the lowest peak. Otherwise one more step will show it.
+            lowest = None if run.settle() else Lowest.of(run)
+            work = run.controller.work
+            planned = (
+                run.peak.nbytes,
+                self._time(run.seconds, setup, training),
+                work.slowdown,
+                work.waiting_seconds / work.seconds if work.seconds else 0,
+                run.saved_bytes,
+                training.anatomy,
+                report.table(run.status(), self.choice.name),
+            )
+            fits = lowest is None and self.fits(lowest := Lowest.of(run))
+            if changes:
+                self._tell(changes, fits)
+                return Outcome(fits, lowest, *planned, {})
             self.progress("comparing")
             run.bring_back()
-            rivals = dict(_rivals(training, scale))
-        lowest = self._lowest[setup]
-        fits = is_met and self.fits(lowest)
-        return Outcome(fits, lowest, planned, slowdown, table, rivals)
+            rivals = {
+                x: self._rival(training, setup, arm) for x, arm in _RIVALS.items()
+            }
+        return Outcome(fits, lowest, *planned, rivals)
 
     def under(self, setup: Setup, limit_bytes: int) -> Cost | None:
         """The step as another limit would have it, unless that refuses it."""
         with self._compiled(setup) as training:
-            run = DryRun(training, limit_bytes, setup.host or 0)
-            scale = setup.accumulate / training.batches
-            return Cost(run.peak.nbytes, run.seconds(scale)) if run.settle() else None
+            if not (run := DryRun(training, limit_bytes, setup.host or 0)).settle():
+                return None
+            return Cost(run.peak.nbytes, self._time(run.seconds, setup, training).total)
 
+    def _time(self, seconds: Seconds, setup: Setup, training: FakeTraining) -> StepTime:
+        return step_time(seconds, setup, training.anatomy, self.choice)
 
-def _rivals(training: FakeTraining, scale: float) -> Iterator[tuple[str, Cost | None]]:
-    """None for one that the model has no layers or no head for."""
-    can_slice = training.can_checkpoint and training.has_head
-    for (name, arm), applies in zip(
-        _RIVALS.items(), (True, training.can_checkpoint, can_slice)
-    ):
-        cost = None
-        if applies:
-            training.run_eagerly(arm)
-            # Only the expert's stand-in for the logits is known to refuse some models.
-            refusals = (TypeError, AttributeError) if arm.sliced_loss else ()
-            with contextlib.suppress(NeedsValues, *refusals):
-                peak, seconds = eager_step(training)
-                cost = Cost(peak.nbytes, scale * seconds)
-        yield name, cost
+    def _rival(self, training: FakeTraining, setup: Setup, arm: Arm) -> Cost | None:
+        """None if the model lacks what it needs. Without a head, no loss is worth slicing."""
+        if not training.has_head and arm.backend != "eager":
+            arm = dataclasses.replace(arm, sliced_loss=False)
+        if (
+            arm.checkpoint > bool(training.layers)
+            or arm.sliced_loss > training.has_head
+        ):
+            return None
+        # The expert's stand-in for the logits refuses some models, and so does Dynamo.
+        refusals = (
+            (TypeError, AttributeError, TorchDynamoException) if arm.sliced_loss else ()
+        )
+        # Autocast keeps its copies of the weights until forward ends, and not until backward.
+        repeated = () if setup.autocast else training.layers
+        with contextlib.suppress(NeedsValues, *refusals), training.by_hand(arm):
+            peak, seconds = plain_step(training, repeated)
+            return Cost(peak.nbytes, self._time(seconds, setup, training).total)
+        return None

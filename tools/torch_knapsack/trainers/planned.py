@@ -25,6 +25,7 @@ from .deferred import Deferral, resolved
 from .hf_outputs import collecting_apart
 from .kernels import plain_ops, replaceable
 from .layers import has_head, is_made_of, kind_of, layers_of, moves_weights, other_parts
+from .prices import price_known_ops
 from .shadow import replaced
 
 
@@ -46,6 +47,7 @@ class PlannedModel:
     """``options`` are those of ``torch.compile``. The first model is the one that trains."""
 
     def __init__(self, models: Sequence[nn.Module], **options: Any) -> None:
+        price_known_ops()
         self.compiler = Compiler(**options)
         self._deferral = Deferral(self.compiler, self._unsharded)
         self._kinds: dict[nn.Module, str] = {}

@@ -30,12 +30,12 @@ class _Logits:
     """
 
     def __init__(
-        self, head: Callable[[Tensor], Tensor], hidden: Tensor, classes: int
+        self, summed: Callable[..., Tensor], hidden: Tensor, classes: int
     ) -> None:
-        self.head, self.hidden, self.classes = head, hidden, classes
+        self.summed, self.hidden, self.classes = summed, hidden, classes
 
     def _of(self, hidden: Tensor) -> _Logits:
-        return _Logits(self.head, hidden, self.classes)
+        return _Logits(self.summed, hidden, self.classes)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -72,39 +72,41 @@ class _Logits:
             return NotImplemented
         return args[0].cross_entropy(args[1], kwargs or {})
 
-    def _summed(
-        self, hidden: Tensor, labels: Tensor, options: dict[str, Any]
-    ) -> Tensor:
-        options = {**options, "reduction": "sum"}
-        return F.cross_entropy(self.head(hidden).float(), labels, **options)
-
     def cross_entropy(self, labels: Tensor, options: dict[str, Any]) -> Tensor:
         if options.get("weight") is not None or options.get("reduction") == "none":
             raise NotImplementedError("the expert slices an unweighted sum or mean")
 
         total: Any = 0
         for part in zip(self.hidden.chunk(SLICES), labels.chunk(SLICES)):
-            total = total + checkpoint(
-                self._summed, *part, options, use_reentrant=False
-            )
+            total = total + self.summed(*part, options)
         if options.get("reduction") == "sum":
             return total
         return total / (labels != options.get("ignore_index", -100)).sum()
 
 
-def _defer(head: Callable[[Tensor], Tensor], classes: int, hidden: Tensor) -> _Logits:
-    return _Logits(head, hidden, classes)
+def _summed(
+    head: Callable[[Tensor], Tensor],
+    hidden: Tensor,
+    labels: Tensor,
+    options: dict[str, Any],
+) -> Tensor:
+    options = {**options, "reduction": "sum"}
+    return F.cross_entropy(head(hidden).float(), labels, **options)
+
+
+def _defer(summed: Callable[..., Tensor], classes: int, hidden: Tensor) -> _Logits:
+    return _Logits(summed, hidden, classes)
 
 
 # Dynamo skips the code in torch/utils, and this must compile with the model.
-for _function in (_defer, *vars(_Logits).values()):
+for _function in (_defer, _summed, *vars(_Logits).values()):
     _function = getattr(_function, "fget", getattr(_function, "__func__", _function))
     if hasattr(_function, "__code__"):
         _function.__code__ = _function.__code__.replace(co_filename="<sliced loss>")
 
 
-def apply(step: Step, arm: Arm) -> None:
-    """Edit the model of ``step`` as ``arm`` says."""
+def apply(step: Step, arm: Arm, wrap: Callable[[Any], Any] = lambda x: x) -> None:
+    """Edit the model of ``step`` as ``arm`` says. ``wrap`` is given a slice's loss."""
     for layer in step.layers() if arm.checkpoint else ():
         layer.forward = functools.partial(
             checkpoint, layer.forward, use_reentrant=False
@@ -113,4 +115,7 @@ def apply(step: Step, arm: Arm) -> None:
         if step.head is None:
             raise InvalidStep("the expert needs the name of the model's head")
         head: Any = step.model.get_submodule(step.head)
-        head.forward = functools.partial(_defer, head.forward, head.out_features)
+        summed = functools.partial(
+            checkpoint, _summed, head.forward, use_reentrant=False
+        )
+        head.forward = functools.partial(_defer, wrap(summed), head.out_features)

@@ -14,17 +14,24 @@ from typing import Any, TYPE_CHECKING
 
 import torch
 from torch import Tensor
+from torch._dynamo.memory_limit.trace.calls import in_backward
 from torch._functorch._activation_checkpointing.analysis.flops import count_flops
 from torch._functorch._activation_checkpointing.analysis.ops import node_of_call
+from torch._functorch._activation_checkpointing.device import describe_device
 from torch._functorch._activation_checkpointing.memory.backend import BackendModel
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_map_only
+from torch.utils._python_dispatch import (
+    _disable_current_modes,
+    _get_current_dispatch_mode_stack,
+)
+from torch.utils._pytree import tree_leaves, tree_map_only
 from .memo import describe_call
-from .tensors import TransparentMode
+from .tensors import TransparentMode, written
 
 
 if TYPE_CHECKING:
     from collections.abc import Iterator, Sequence
+
+    from torch._dynamo.memory_limit.trace.storages import LiveStorages
 
 
 aten = torch.ops.aten
@@ -68,7 +75,13 @@ def _attention(
     is_half = is_dense and query.element_size() == 2 and capability >= 80
     is_aligned = not (query.size(-1) % _ALIGNMENT or value.size(-1) % _ALIGNMENT)
     is_fixed = mask is None or not mask.requires_grad
-    if is_half and capability in (90, 100) and is_aligned and is_fixed and width <= 128:
+    if (
+        is_half
+        and capability in (90, 100, 103)
+        and is_aligned
+        and is_fixed
+        and width <= 128
+    ):
         op = aten._scaled_dot_product_cudnn_attention
         return op(*operands, mask, True, dropout_p, is_causal, scale=scale)[0]
     if is_half and mask is None and query.size(-1) == value.size(-1) <= 256:
@@ -126,20 +139,43 @@ def choosing_as_cuda(capability: int) -> Iterator[None]:
 @functools.cache
 def _runs_no_kernel(op: Any) -> bool:
     is_view = op.is_view or op.overloadpacket in (aten.set_, aten._unsafe_view)
+    is_view |= op.namespace == "profiler" or op.overloadpacket is aten.record_stream
     return is_view or "empty" in op.__name__ or torch.Tag.inplace_view in op.tags
+
+
+def _passing_seconds(op: Any, args: Any, kwargs: Any, result: Any) -> float:
+    """Of an op on lists of tensors, or one that only writes to its operands."""
+    tensors = tree_leaves((args, kwargs, result, written(op, args, kwargs)))
+    device = describe_device(torch.device("cpu"))
+    nbytes = sum(x.nbytes for x in tensors if torch.is_tensor(x))
+    return nbytes / device.memory_bandwidth + device.launch_seconds
 
 
 class EagerKernels(TransparentMode):
     """Adds up the time of eager ops, and allocates their workspace, as the planner has them."""
 
-    def __init__(self) -> None:
+    def __init__(self, storages: LiveStorages | None = None) -> None:
         super().__init__()
-        self.seconds = 0.0
+        self.storages = storages
+        self.seconds = self.backward_seconds = 0.0
         self._known: dict[object, tuple[float, int]] = {}
+
+    @staticmethod
+    def active() -> EagerKernels | None:
+        modes = _get_current_dispatch_mode_stack()
+        return next((x for x in modes if isinstance(x, EagerKernels)), None)
+
+    def add(self, seconds: float, is_backward: bool | None = None) -> None:
+        self.seconds += seconds
+        if in_backward() if is_backward is None else is_backward:
+            self.backward_seconds += seconds
 
     def run(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         result = op(*args, **kwargs)
-        if result is None or _runs_no_kernel(op):
+        if _runs_no_kernel(op):
+            return result
+        if result is None or "foreach" in op.__name__:
+            self.add(_passing_seconds(op, args, kwargs, result))
             return result
         key, _ = describe_call(op, args, kwargs)
         if key is None or key not in self._known:
@@ -150,7 +186,7 @@ class EagerKernels(TransparentMode):
             for own in node.graph.nodes:  # They refer to each other.
                 own.meta.clear()
         seconds, workspace_bytes = self._known[key]
-        self.seconds += seconds
+        self.add(seconds)
         if workspace_bytes:
             torch.empty(workspace_bytes, dtype=torch.uint8)
         return result

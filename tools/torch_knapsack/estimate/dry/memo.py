@@ -133,6 +133,18 @@ class RepeatingMode(StandInMode):
             storage = torch.UntypedStorage(recipe.storage_bytes, device=_META)
         else:
             storage = operands[recipe.base].untyped_storage()
+        return self.over(storage, recipe.dtype, *recipe.view)
+
+    def over(
+        self, storage: Any, dtype: torch.dtype, offset: int, *view: Any
+    ) -> FakeTensor:
+        """A tensor of that storage, with these sizes and strides. No mode sees it made."""
+        nbytes = storage.nbytes()
         with torch._C._DisableTorchDispatch():
-            meta = torch.empty(0, dtype=recipe.dtype, device=_META)
-            return FakeTensor(self, meta.set_(storage, *recipe.view), _CPU)
+            meta = torch.empty(0, dtype=dtype, device=_META).set_(
+                storage, offset, *view
+            )
+            # set_() grows one that FSDP2 has emptied, which taking a view does not.
+            if storage.nbytes() != nbytes:
+                storage.resize_(nbytes)
+            return FakeTensor(self, meta, _CPU)

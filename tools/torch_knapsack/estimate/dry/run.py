@@ -14,6 +14,7 @@ from torch._dynamo.memory_limit.host.homes import can_move, home_of, movable, Mo
 from torch._dynamo.memory_limit.host.link import Link
 from torch._dynamo.memory_limit.host.place import place
 from torch._dynamo.memory_limit.host.pool import HostPool
+from torch._dynamo.memory_limit.plan.predict import calls_by_plan
 from torch._dynamo.memory_limit.trace.calls import CallLog
 from torch._dynamo.memory_limit.trace.storages import (
     LiveStorages,
@@ -31,10 +32,11 @@ from torch._inductor import config as inductor_config
 from torch_knapsack.trainers.shadow import replaced
 from .blocks import Block, Blocks
 from .cuda_ops import choosing_as_cuda, EagerKernels
+from .repeats import Repeats
 
 
 if TYPE_CHECKING:
-    from collections.abc import Iterator
+    from collections.abc import Callable, Iterator, Sequence
 
     from torch._dynamo.memory_limit.report import Status
     from torch._dynamo.memory_limit.trace.storages import Entry, Snapshot
@@ -51,11 +53,43 @@ class Training(Protocol):
     world: FakeWorld
     model: torch.nn.Module
 
+    @property
+    def batches(self) -> int:
+        """Those that a step runs. Any more would be like the last."""
+
     def passes(self) -> None:
-        """The forward and backward passes of one step."""
+        """The forward and backward passes of one batch."""
 
     def update(self) -> None:
         """The optimizer's step, after which there are no gradients."""
+
+
+class Seconds(NamedTuple):
+    """Those of kernels that each run alone."""
+
+    # Of a step's first batch, and what a later one takes more to add to its gradients.
+    forward: float
+    backward: float
+    adding: float
+    update: float
+
+
+def _timed_step(
+    training: Training,
+    kernels: EagerKernels,
+    around_batch: Callable[[], Any] = contextlib.nullcontext,
+) -> Seconds:
+    rows = []
+    with training.world.running(), kernels:
+        for _ in range(training.batches):
+            kernels.seconds = kernels.backward_seconds = 0
+            with around_batch():
+                training.passes()
+            rows.append((kernels.seconds, kernels.backward_seconds))
+        kernels.seconds = 0
+        training.update()
+    (first, backward), (last, _) = rows[0], rows[-1]
+    return Seconds(first - backward, backward, max(last - first, 0), kernels.seconds)
 
 
 @contextlib.contextmanager
@@ -65,7 +99,7 @@ def on_card(card: Card) -> Iterator[None]:
         describe_card(card),
         matmul_workspace_bytes=2**25 if card.capability >= 90 else 2**23,
         resident_threads=card.multiprocessors
-        * (2048 if card.capability in (80, 90, 100) else 1536),
+        * (2048 if card.capability in (70, 80, 90, 100, 103) else 1536),
     )
     with (
         cpu_standing_for(spec),
@@ -143,8 +177,8 @@ class DryRun:
         host_bytes: int,
         card_bytes: float = math.inf,
     ) -> None:
-        self._training, self._kernels = training, EagerKernels()
-        self._storages = _Storages(training.world, card_bytes)
+        self._training, self._storages = training, _Storages(training.world, card_bytes)
+        self._kernels = EagerKernels(self._storages)
         equipment, self._mover = Equipment(self._storages, None), None
         if host_bytes:
             link = _Link(_CPU, pool := _Pool(host_bytes, is_pinned=False))
@@ -167,15 +201,8 @@ class DryRun:
                 self._mover.move(storage, Use.OTHER)
 
     def _take_step(self) -> None:
-        training, self._kernels.seconds = self._training, 0
-        with (
-            self._storages.counting(),
-            self.controller.step(),
-            training.world.running(),
-        ):
-            with self._kernels:
-                training.passes()
-            training.update()
+        with self._storages.counting(), self.controller.step():
+            self._eager_seconds = _timed_step(self._training, self._kernels)
 
     def settle(self) -> bool:
         """Take steps until the plans are final. False if a real one would raise."""
@@ -205,7 +232,11 @@ class DryRun:
         return own.peak_with_state if own.steps == 1 or own.unmet else own.peak
 
     def status(self) -> Status:
-        return self.controller.status()._replace(peak=self.peak)
+        """Dynamo's own numbers for the graphs depend on what the process has compiled."""
+        status = self.controller.status()
+        graphs = {graph: f"{i}/0" for i, graph in enumerate(status.graphs)}
+        # The line that makes an eager tensor is not seen beneath the dry run's modes.
+        return status._replace(peak=self.peak, graphs=graphs, largest_eager=None)
 
     @property
     def host_to_fit(self) -> int | None:
@@ -217,27 +248,56 @@ class DryRun:
         """Whether the card had no block for a tensor, as can happen below the limit."""
         return self._storages.blocks.has_run_out
 
-    def seconds(self, scale: float) -> float:
-        """Of ``scale`` times the last step's passes, and of what its update waits."""
-        placement = self.controller.plan.placement
-        seconds = self._kernels.seconds + self.controller.work.total_seconds
-        seconds -= placement.update_seconds + placement.waiting_in_update
-        return scale * seconds + placement.waiting_in_update
+    @property
+    def seconds(self) -> Seconds:
+        """Of the last step, with all waiting for the link."""
+        own, eager, batches = (
+            self.controller,
+            self._eager_seconds,
+            self._training.batches,
+        )
+        placement, graphs = own.plan.placement, own.trained_graphs
+        forward = sum(
+            g.calls_of(x) * x.seconds[0] for g in graphs for x in g.stages.values()
+        )
+        both = (
+            own.work.total_seconds
+            - placement.update_seconds
+            - placement.waiting_in_update
+        )
+        return eager._replace(
+            forward=eager.forward + forward / batches,
+            backward=eager.backward + (both - forward) / batches,
+            update=eager.update + placement.waiting_in_update,
+        )
+
+    @property
+    def saved_bytes(self) -> tuple[int, int]:
+        """What a batch's plans save, and what the default plans would."""
+        own, now, most = self.controller, 0, 0
+        for graph in own.trained_graphs:
+            for stage, plan, calls in calls_by_plan(graph, graph.under(own.plan)):
+                known = own.frontiers.known.items()
+                defaults = (
+                    x.plans()[0] for k, x in known if k.graph_key == stage.graph_key
+                )
+                now += calls * plan.phase_bytes.saved_bytes
+                most += calls * next(defaults, plan).phase_bytes.saved_bytes
+        return now // self._training.batches, most // self._training.batches
 
 
-class EagerStep(NamedTuple):
+class PlainStep(NamedTuple):
     peak: Snapshot
-    # Of its passes.
-    seconds: float
+    seconds: Seconds
 
 
-def eager_step(training: Training) -> EagerStep:
-    """The optimizer must have its state."""
-    kernels = EagerKernels()
-    with (storages := _Storages(training.world)).counting():
-        tracker = Tracker(storages, CallLog())
-        with tracker.tracking(), training.world.running():
-            with kernels:
-                training.passes()
-            training.update()
-    return EagerStep(tracker.peak, kernels.seconds)
+def plain_step(
+    training: Training, repeated: Sequence[torch.nn.Module] = ()
+) -> PlainStep:
+    """One with no limit. The optimizer must have its state. ``repeated`` need not all run."""
+    kernels = EagerKernels(storages := _Storages(training.world))
+    with storages.counting(), (tracker := Tracker(storages, CallLog())).tracking():
+        seconds = _timed_step(
+            training, kernels, Repeats(repeated, storages, kernels).skipping
+        )
+    return PlainStep(tracker.peak, seconds)

@@ -41,7 +41,7 @@ aten = torch.ops.aten
 _DEVICE_OF, _META = torch.ops.prim.device.default, torch.device("meta")
 
 # The most elements that are computed: of rows of tokens, and of anything else.
-MOST_TOKENS, _MOST_NUMBERS = 2**24, 2**10
+MOST_VALUES, _MOST_NUMBERS = 2**24, 2**10
 
 
 class NeedsValues(RuntimeError):
@@ -84,10 +84,11 @@ def _tensors(values: Any) -> list[torch.Tensor]:
 def _is_small(tensor: torch.Tensor, op: Any = None) -> bool:
     is_mask = op is aten.ones.default
     are_tokens = (is_mask or not tensor.is_floating_point()) and tensor.dim() <= 2
-    return tensor.numel() <= (MOST_TOKENS if are_tokens else _MOST_NUMBERS)
+    are_tokens |= tensor.dtype is torch.long
+    return tensor.numel() <= (MOST_VALUES if are_tokens else _MOST_NUMBERS)
 
 
-def _written(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+def written(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
     given = dict(zip((x.name for x in op._schema.arguments), args), **kwargs)
     return _tensors([given.get(x.name) for x in op._schema.arguments if x.is_write])
 
@@ -130,28 +131,44 @@ class _Values(TransparentMode):
                 self._value(fake).copy_(real)
         return fake
 
-    def _is_idle(self, op: Any, result: Any) -> bool:
+    def _is_worth(self, op: Any, args: Sequence[Any], result: torch.Tensor) -> bool:
+        """A small result is computed, and so is one that a known mask or image shrinks to."""
+        first = args[0] if args else None
+        return _is_small(result, op) or (
+            type(first) is FakeTensor
+            and not result.is_floating_point()
+            and result.numel() <= first.numel()
+            and self._has_value(first)
+        )
+
+    def _is_idle(self, op: Any, args: Sequence[Any], result: Any) -> bool:
         """Whether it neither gets a value nor loses one."""
         return type(result) is FakeTensor and not (
-            _is_small(result, op) or self._has_value(result)
+            self._is_worth(op, args, result) or self._has_value(result)
         )
 
     def stand_in(self, real: torch.Tensor) -> torch.Tensor:
         fake = torch.empty_strided(real.shape, real.stride(), dtype=real.dtype)
-        return self._keep(fake, real) if _is_small(real) and not real.is_meta else fake
+        is_kept = _is_small(real) or real.dtype is torch.bool
+        return self._keep(fake, real) if is_kept and not real.is_meta else fake
+
+    def ones(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        with _disable_current_modes():
+            real = torch.ones((), dtype=dtype).expand(shape)
+        return self._keep(torch.empty(shape, dtype=dtype), real)
 
     def run(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         try:
             result = op(*args, **kwargs)
         except (DataDependentOutputException, DynamicOutputShapeException):
             return self._read(op, args, kwargs)
-        if not _makes_values(op) or self._is_idle(op, result):
+        if not _makes_values(op) or self._is_idle(op, args, result):
             return result
         operands, results = _tensors((args, kwargs)), _tensors(result)
         if (
             "empty" not in op.__name__
             and all(map(self._has_value, operands))
-            and all(is_stand_in(x) and _is_small(x, op) for x in results)
+            and all(is_stand_in(x) and self._is_worth(op, args, x) for x in results)
             and all(is_stand_in(x) or _is_small(x) for x in operands)
         ):
             # The CPU lacks some of CUDA's kernels.
@@ -159,7 +176,7 @@ class _Values(TransparentMode):
                 for pair in zip(results, _tensors(self._compute(op, args, kwargs))):
                     self._keep(*pair)
                 return result
-        for tensor in _written(op, args, kwargs) if op._schema.is_mutable else ():
+        for tensor in written(op, args, kwargs) if op._schema.is_mutable else ():
             self._known.pop(tensor.untyped_storage(), None)
         return result
 
@@ -203,6 +220,18 @@ def _take_data(parameter: torch.Tensor, converted: torch.Tensor) -> None:
     parameter.data = converted
 
 
+def reading_elements() -> contextlib.AbstractContextManager[None]:
+    """Meanwhile ``torch.tensor`` takes a list of fake tensors, which it reads past all modes."""
+    make = torch.tensor
+
+    def tensor(data: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if isinstance(data, (list, tuple)) and not torch.compiler.is_compiling():
+            data = tree_map_only(torch.Tensor, lambda x: x.tolist(), data)
+        return make(data, *args, **kwargs)
+
+    return replaced(torch, "tensor", tensor)
+
+
 class FakeWorld:
     """The tensors of one program."""
 
@@ -235,18 +264,25 @@ class FakeWorld:
                 return torch.nn.Parameter(fake, tensor.requires_grad)
             return fake.requires_grad_(tensor.requires_grad)
 
-    def adopt_module(self, module: torch.nn.Module) -> torch.nn.Module:
-        """``module`` if its tensors are fake, and otherwise a copy in which they are."""
-        held = (x for own in module.modules() for x in vars(own).values())
-        tensors = {
-            *module.parameters(),
-            *module.buffers(),
-            *filter(torch.is_tensor, held),
-        }
-        fakes = {id(x): self.adopt(x) for x in tensors}
-        if all(fakes[id(x)] is x for x in tensors):
-            return module
-        return copy.deepcopy(module, fakes)
+    def ones(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        """While it is running. Eager code can read them, however many they are."""
+        return self._values.ones(shape, dtype)
+
+    def adopt_module(self, module: Any, is_ours: bool = False) -> torch.nn.Module:
+        """With fake tensors. It is a copy, unless they are fake already or ``is_ours``."""
+        places = [
+            (holder, name, x)
+            for own in module.modules()
+            for holder in (own._parameters, own._buffers, vars(own))
+            for name, x in holder.items()
+            if torch.is_tensor(x)
+        ]
+        fakes = {id(x): self.adopt(x) for x in dict.fromkeys(x for *_, x in places)}
+        if not (is_ours or all(fakes[id(x)] is x for *_, x in places)):
+            return copy.deepcopy(module, fakes)
+        for holder, name, x in places:
+            holder[name] = fakes[id(x)]
+        return module
 
     def tensors(self) -> list[torch.Tensor]:
         """All that are alive."""

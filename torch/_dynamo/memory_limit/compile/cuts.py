@@ -157,8 +157,13 @@ def ops_of(gm: fx.GraphModule) -> list[fx.Node]:
     return [node for node in gm.graph.nodes if node.op not in _NOT_OPS]
 
 
-def gradient_cuts(gm: fx.GraphModule, limit_bytes: int) -> tuple[int, ...]:
-    """The position of the last op of each stage but the last."""
+def gradient_cuts(
+    gm: fx.GraphModule, limit_bytes: int, calls: int = 1
+) -> tuple[int, ...]:
+    """
+    The position of the last op of each stage but the last. Each of ``calls`` that wait for
+    their backward holds what crosses a cut, and only one at a time has gradients.
+    """
     ops = ops_of(gm)
     totals = list(itertools.accumulate(_gradient_bytes(ops))) or [0]
     # Weights, their gradients and Adam's state take four times the total. A stage's
@@ -171,7 +176,7 @@ def gradient_cuts(gm: fx.GraphModule, limit_bytes: int) -> tuple[int, ...]:
     def held_bytes(cuts: list[int]) -> float:
         ends = [0, *(totals[cut] for cut in cuts), totals[-1]]
         largest = max(end - start for start, end in itertools.pairwise(ends))
-        return largest + sum(widths[cut] for cut in cuts)
+        return largest + calls * sum(widths[cut] for cut in cuts)
 
     candidates: list[list[int]] = [[]]
     while stage_bytes < totals[-1]:

@@ -112,6 +112,8 @@ def new_graph(
         bool(now.limits.host_bytes)
         or is_worth_cutting(gm, widths, free_bytes // layers)
     )
+    layers = calls or layers
+    cuts = tuple(widths) if at_layers else gradient_cuts(gm, now.limits.nbytes, layers)
     positions = size_inputs(inputs)
     sizes = tuple(size_hint(inputs[i]) for i in positions.values())
     checkpoint = torch.ops.higher_order.tag_activation_checkpoint
@@ -121,11 +123,11 @@ def new_graph(
         tuple(positions),
         sizes,
         GraphPlan(sizes, {}),
-        cuts=tuple(widths) if at_layers else gradient_cuts(gm, now.limits.nbytes),
+        cuts=cuts,
         layer_widths=tuple(widths.values()),
         is_cut_at_layers=at_layers,
         is_whole_step=is_whole_step,
-        layers=calls or layers,
+        layers=layers,
         gradient_bytes=gradient_bytes,
         has_checkpoints=any(node.target is checkpoint for node in gm.graph.nodes),
     )

@@ -34,8 +34,9 @@ _PIPELINE_DEPTH = 64
 _SPLIT_DEPTH = 1024
 # Attention's backward has so many times the FLOPs of its forward.
 _ATTENTION_BACKWARD = 2.5
-# The share of their traffic that is left of ops that a compiler fuses.
-_FUSED_TRAFFIC = 0.25
+# The share of their traffic that is left of ops that a compiler fuses. A GPU's is fitted to
+# torchtune's published steps in bfloat16, where no value in float32 is ever stored.
+_FUSED_ON_A_CPU, _FUSED_ON_A_GPU = 0.25, 0.125
 # Besides pointwise ops, those that read all of their operands.
 _READ_WHOLE = (
     aten._log_softmax_backward_data,
@@ -86,7 +87,9 @@ def _operands(node: fx.Node) -> list[torch.Tensor]:
 
 def _seconds(node: fx.Node, flops: float, device: DeviceSpec) -> Seconds:
     operands, results = _operands(node), tensors_of(node)
-    largest = max(operands, key=tensor_bytes, default=None)
+    # Weights that are packed into bytes are multiplied in the type of the other operand.
+    numbers = (x for x in operands if x.dtype != torch.uint8)
+    largest = max(numbers, key=tensor_bytes, default=None)
     rate = device.flops if largest is None else device.flops_in(largest.dtype)
     elements = sum(size_hint(x.numel()) for x in results)
     if not (device.multiprocessors and flops and elements):
@@ -118,8 +121,8 @@ def cheap_op_seconds(node: fx.Node, device: DeviceSpec, is_fused: bool) -> float
         return 0
     read_bytes = written_bytes = sum(map(tensor_bytes, tensors_of(node)))
     if is_fused or not device.multiprocessors:
-        share = _FUSED_TRAFFIC if is_fused else 1
-        return share * 2 * written_bytes / device.memory_bandwidth
+        share = _FUSED_ON_A_GPU if device.multiprocessors else _FUSED_ON_A_CPU
+        return (share if is_fused else 1) * 2 * written_bytes / device.memory_bandwidth
     if is_pointwise(node) or op_packet(node) in _READ_WHOLE:
         read_bytes = sum(map(tensor_bytes, _operands(node)))
     return (

@@ -11,8 +11,9 @@ from activation_benchmark.arms import find_head, InvalidStep, Step
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch_knapsack.sweep.step import find_function, step_from
-from .dry.tensors import FakeWorld
-from .setup import EstimateError, Setup
+from ..dry.tensors import FakeWorld
+from ..setup import check_tokens, EstimateError, Setup
+from .source import Lines, Source
 
 
 _SIZES = "batch_size", "seq_len"
@@ -36,25 +37,24 @@ def _resized(shape: torch.Size, old: Any, new: Any) -> tuple[int, ...]:
     return (new[0] * new[1], *shape[1:]) if is_flattened else shape
 
 
-class FromFunction:
+class FromFunction(Source):
     """
     The function is given ``batch_size`` and ``seq_len`` if it takes them. Otherwise its
     inputs and labels are given those sizes afterwards.
     """
 
-    positions = None
-
     def __init__(self, function: str | Callable[..., Any]) -> None:
         is_name = isinstance(function, str)
-        self.name = function if is_name else getattr(function, "__name__", "the step")
+        name = getattr(function, "__name__", "the step")
+        super().__init__(function if is_name else name)
         try:
             self._function = find_function(function) if is_name else function
         except InvalidStep as error:
             raise EstimateError(error) from error
         self._parameters = inspect.signature(self._function).parameters
-        self.notes: list[str] = []
 
     def complete(self, setup: Setup) -> Setup:
+        self.refuse(setup, "makes its own inputs", "image_size", "images", "frames")
         sizes = {name: getattr(setup, name) for name in _SIZES}
         for name in self._parameters.keys() & sizes.keys():
             default = self._parameters[name].default
@@ -67,13 +67,41 @@ class FromFunction:
                     "Give the function a parameter of that name."
                 )
             sizes[name] = sizes[name] or size
+        rows, length = (size or 1 for size in sizes.values())
+        check_tokens(rows * length, f"{rows:,} x {length:,}")
         default = "whole" if setup.cards == 1 else "layers"
         return replace(setup, compile=setup.compile or default, **sizes)
+
+    def lines(self, setup: Setup) -> Lines:
+        module, _, function = self.name.rpartition(":")
+        sizes = {x: getattr(setup, x) for x in _SIZES if x in self._parameters}
+        given = ", ".join(f"{name}={size}" for name, size in sizes.items() if size)
+        call = f"{self.name.replace(':', '.')}({given})"
+        loading = [
+            f"model, _, loss_fn = {call}" if self._has_loss else f"model, _ = {call}"
+        ]
+        if self._is_step:
+            loading = [f"step = {call}", "model, loss_fn = step.model, step.loss_fn"]
+        if setup.dtype:
+            loading.append(f"model.to({setup.dtype})")
+        shape = " x ".join(str(n) for n in (setup.batch_size, setup.seq_len) if n)
+        return Lines(
+            loading,
+            f"inputs like those of {function}{shape and f', for {shape}'}",
+            "loss_fn" if self._has_loss else "lambda loss: loss",
+            self._arguments,
+            (module,) if module else (),
+        )
 
     def _call(self, world: FakeWorld, sizes: dict[str, Any]) -> Step:
         given = {k: v for k, v in sizes.items() if v and k in self._parameters}
         with world.building():
-            step = step_from(functools.partial(self._function, **given), self.name)
+            made = functools.cache(functools.partial(self._function, **given))
+            step = step_from(made, self.name)
+        self._is_step, self._has_loss = made() is step, step.loss_fn is not None
+        is_one = not self._is_step and torch.is_tensor(made()[1])
+        self._arguments = "**batch" if step.kwargs else "batch" if is_one else "*batch"
+        made.cache_clear()
         # What it did not make itself is real, and must be left as it is.
         args, kwargs = tree_map_only(
             torch.Tensor, world.adopt, (step.args, step.kwargs)

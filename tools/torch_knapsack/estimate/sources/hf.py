@@ -2,18 +2,20 @@
 
 import copy
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import transformers
 from activation_benchmark.arms import find_head, Step
-from huggingface_hub import errors as hub_errors
 from transformers.models.auto import modeling_auto
 
 import torch
 from torch_knapsack.by_layer import own_loss
-from .dry.tensors import FakeWorld
-from .setup import EstimateError, Setup
+from ..dry.tensors import FakeWorld
+from ..quantized import DEQUANTIZED, four_bits, stored_quantization
+from ..setup import check_tokens, EstimateError, Setup
+from . import images
+from .files import in_full, Repository
+from .source import Lines, Source
 
 
 _DEFAULT_TOKENS = 2048
@@ -39,48 +41,20 @@ _TASKS = (
 )
 
 
-def _why_unread(name: str, error: BaseException) -> str:
-    cause, reason = error.__cause__, str(error).strip().partition("\n")[0]
-    if isinstance(cause, hub_errors.GatedRepoError):
-        return (
-            f"{name} is gated. Accept its terms on the Hub and run `hf auth login`, or "
-            "give a folder that holds its config.json."
-        )
-    if isinstance(cause, hub_errors.RepositoryNotFoundError):
-        return (
-            f"there is no folder {name}, and the Hub has no such model. If it is "
-            "private, run `hf auth login`."
-        )
-    if "trust_remote_code" in str(error):
-        return (
-            f"{name} is defined by code in its repository, which was not run. If you "
-            "trust that code, pass --trust-remote-code."
-        )
-    if Path(name).exists():
-        return f"cannot read the configuration of {name}: {reason}"
-    while error.__cause__ and not isinstance(error, hub_errors.HfHubHTTPError):
-        error = error.__cause__
-    reason = str(error).strip().partition("\n")[0]
-    return (
-        f"there is no folder {name}, and the Hub did not give that model. It may be "
-        f"misspelt, gated or private, or the Hub out of reach: {reason}"
-    )
-
-
-def _read_config(name: str, trust_remote_code: bool) -> Any:
-    path = Path(name).expanduser()
-    if path.is_dir() and not (path / "config.json").is_file():
-        raise EstimateError(f"the folder {name} has no config.json")
-    if path.suffix == ".py":
-        raise EstimateError(f"name the function too, as in {path.stem}:make_step")
-    if not path.exists() and name.startswith((".", "/", "~")):
-        raise EstimateError(f"there is no folder {name}")
+def _read_config(repository: Repository, trust_remote_code: bool) -> Any:
     try:
         return transformers.AutoConfig.from_pretrained(
-            path if path.exists() else name, trust_remote_code=trust_remote_code
+            repository.path or repository.name, trust_remote_code=trust_remote_code
         )
     except Exception as error:
-        raise EstimateError(_why_unread(name, error)) from error
+        if "trust_remote_code" in str(error):
+            raise EstimateError(
+                f"{repository.name} is defined by code in its repository, which was not "
+                "run. If you trust that code, pass --trust-remote-code."
+            ) from error
+        raise EstimateError(
+            f"cannot read the configuration of {repository.name}: {in_full(error)}"
+        ) from error
 
 
 def _task_of(config: Any, trust_remote_code: bool) -> _Task | None:
@@ -110,12 +84,15 @@ def _positions(config: Any) -> int | None:
     return positions if positions and positions > 0 else None
 
 
-class FromConfig:
+class FromConfig(Source):
     """Its rows are full, with no padding, and every token has a label."""
 
-    def __init__(self, name: str, trust_remote_code: bool) -> None:
-        self.name, self._trust_remote_code = name, trust_remote_code
-        self._config = config = _read_config(name, trust_remote_code)
+    has_trainer = True
+
+    def __init__(self, repository: Repository, trust_remote_code: bool) -> None:
+        super().__init__(name := repository.name)
+        self._location, self._trust_remote_code = repository.location, trust_remote_code
+        self._config = config = _read_config(repository, trust_remote_code)
         if (task := _task_of(config, trust_remote_code)) is None:
             raise EstimateError(
                 f"{name} is a {config.model_type} model, and neither a language model "
@@ -123,28 +100,39 @@ class FromConfig:
             )
         self._task, self._text = task, config.get_text_config()
         self.positions = None if task.reads_images else _positions(self._text)
-        self.notes: list[str] = []
-        if self._text is not config and not task.reads_images:
-            self.notes.append("The batch is text alone.")
+        self.has_trl = task.mapping in ("CAUSAL_LM", "IMAGE_TEXT_TO_TEXT")
+        self._sees = not task.reads_images and hasattr(config, "vision_config")
+        stored = vars(config).pop("quantization_config", None) or {}
+        self._dequantized = DEQUANTIZED.get(stored.get("quant_method"))
+        self.quantization = stored_quantization(stored, name, self.notes)
 
     def complete(self, setup: Setup) -> Setup:
-        seq_len, positions = setup.seq_len, self.positions
-        if self._task.reads_images and seq_len:
-            raise EstimateError(f"{self.name} reads images, and has no sequence length")
+        self.refuse(setup, "reads no video", "frames")
+        seq_len, positions, rows = setup.seq_len, self.positions, setup.batch_size or 1
+        if self._task.reads_images:
+            self.refuse(setup, "reads one image, and no text", "seq_len", "images")
+            side = getattr(self._config, "image_size", _DEFAULT_PIXELS)
+            sides = (side, side) if isinstance(side, int) else tuple(side)
+            setup = replace(setup, image_size=setup.image_size or sides)
+        elif not self._sees:
+            self.refuse(setup, "reads no images", "image_size", "images")
+        elif setup.images or setup.image_size:
+            size = setup.image_size or images.usual_size(self._config.vision_config)
+            setup = replace(setup, images=setup.images or 1, image_size=size)
+        else:
+            self.notes.append(
+                "The batch is text alone. --images 1 adds one to each row."
+            )
         if seq_len and positions and seq_len > positions:
             raise EstimateError(
                 f"--seq-len: {seq_len} is beyond the {positions} positions of {self.name}"
             )
         if not self._task.reads_images:
             seq_len = seq_len or min(_DEFAULT_TOKENS, positions or _DEFAULT_TOKENS)
-        if (
-            getattr(self._config, "quantization_config", None)
-            and not setup.load_in_4bit
-        ):
-            self.notes.append("Its stored weights are quantized, and these are not.")
+        check_tokens(rows * (seq_len or 1), f"{rows:,} x {seq_len or 1:,}")
         return replace(
             setup,
-            batch_size=setup.batch_size or 1,
+            batch_size=rows,
             seq_len=seq_len,
             dtype=setup.dtype or torch.bfloat16,
             compile=setup.compile or "layers",
@@ -157,9 +145,11 @@ class FromConfig:
             model = getattr(transformers, loader).from_config(
                 config, dtype=setup.dtype, trust_remote_code=self._trust_remote_code
             )
+        model = world.adopt_module(model, is_ours=True).train()
         with world.running():
             inputs = self._inputs(setup)
-        model = world.adopt_module(model).train()
+        if setup.images:
+            inputs |= images.with_images(world, model, inputs["input_ids"], setup)
         return Step(model, (), inputs, own_loss, head=find_head(model))
 
     def _inputs(self, setup: Any) -> dict[str, torch.Tensor]:
@@ -167,9 +157,27 @@ class FromConfig:
         shape = (rows, setup.seq_len) if task.labels_each_token else (rows,)
         inputs = {"labels": torch.ones(shape, dtype=torch.long)}
         if task.reads_images:
-            side = getattr(config, "image_size", _DEFAULT_PIXELS)
-            sides = (side, side) if isinstance(side, int) else side
-            shape = rows, getattr(config, "num_channels", 3), *sides
+            shape = rows, getattr(config, "num_channels", 3), *setup.image_size
             return {**inputs, "pixel_values": torch.empty(shape, dtype=setup.dtype)}
         ids = torch.full((rows, setup.seq_len), self._text.vocab_size // 2)
         return {**inputs, "input_ids": ids}
+
+    def lines(self, setup: Setup) -> Lines:
+        options = [f'"{self._location}"', f"dtype={setup.dtype}"]
+        options += ["trust_remote_code=True"] * self._trust_remote_code
+        options += ["quantization_config=quantization"] * setup.load_in_4bit
+        loading = [four_bits("transformers", setup)] * setup.load_in_4bit
+        if self._dequantized and not setup.load_in_4bit:
+            options.append(
+                f"quantization_config=transformers.{self._dequantized}(dequantize=True)"
+            )
+        call = f"transformers.{self._task.loader}.from_pretrained({', '.join(options)})"
+        loading.append(f"model = {call}")
+        if setup.compile == "whole":
+            loading.append("model.config.get_text_config().use_cache = False")
+        batch = f"input_ids and labels, of {setup.batch_size} x {setup.seq_len} tokens"
+        if self._task.reads_images:
+            batch = f"pixel_values and labels, of {setup.batch_size} images"
+        elif setup.images:
+            batch = f"what its processor gives, and {batch}"
+        return Lines(loading, batch, imports=("transformers",))
