@@ -442,8 +442,13 @@ class Controller:
         if (found := stored.load(key, self._asked)) is None:
             return None
         self.frontiers.known = {**found.frontiers, **self.frontiers.known}
-        # Its plan counted on a placement, and state has none until steps have shown its use.
-        if found.plan.graphs and not (self._keeper and self._keeper.overflows):
+        if self._keeper and self._keeper.overflows:
+            # It was planned beside a placement, and there is none until steps have run.
+            graph = found.graph
+            for stage in graph.stages.values():
+                graph = graph.with_stage(stage, transient_bytes=None)
+            return graph
+        if found.plan.graphs:
             nbytes = max(self.plan.fragmentation_bytes, found.plan.fragmentation_bytes)
             self.plan = self.plan.then(
                 StepPlan(found.plan.graphs, nbytes, self.plan.placement)
