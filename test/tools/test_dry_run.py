@@ -2,26 +2,32 @@
 
 import contextlib
 import copy
+import functools
 
 from ac_common_limit import MemoryLimitTestCase, Model, tokens, train
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch._dynamo.memory_limit.trace.storages import Use
 from torch._functorch._activation_checkpointing.cards import CARDS
 from torch._functorch._activation_checkpointing.device import describe_device
+from torch.distributed.fsdp import fully_shard
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
     run_tests,
     subtest,
 )
+from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 from torch_knapsack.estimate.dry.backend import compile_without_code
 from torch_knapsack.estimate.dry.blocks import Blocks
 from torch_knapsack.estimate.dry.cuda_ops import EagerKernels
-from torch_knapsack.estimate.dry.run import DryRun, eager_step, on_card
+from torch_knapsack.estimate.dry.run import DryRun, on_card, plain_step
+from torch_knapsack.estimate.dry.shards import Shards
 from torch_knapsack.estimate.dry.tensors import FakeWorld, NeedsValues
 
 
@@ -30,10 +36,15 @@ GIB = 2**30
 
 
 class Training:
-    def __init__(self, rows, compiles=True, width=256):
+    batches = 1
+
+    def __init__(self, rows, compiles=True, width=256, depth=6):
         self.world = FakeWorld()
         with self.world.building():
-            self.model, self.ids = Model(width, depth=6).cuda(), tokens(rows, "cuda")
+            self.model, self.ids = (
+                Model(width, depth=depth).cuda(),
+                tokens(rows, "cuda"),
+            )
         for layer in self.model.layers if compiles else ():
             layer.compile(backend=compile_without_code, dynamic=False)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), fused=True)
@@ -101,6 +112,12 @@ class TestFakeWorld(MemoryLimitTestCase):
         expected = described()
         with FakeWorld().running():
             self.assertEqual([described(), described()], [expected, expected])
+
+    def test_a_view_leaves_an_emptied_storage_empty(self):
+        with FakeWorld().running():
+            torch.empty(64, 64).detach()
+            (x := torch.empty(64, 64)).untyped_storage().resize_(0)
+            self.assertEqual(x.detach().untyped_storage().nbytes(), 0)
 
     def test_adopting_leaves_a_real_module_alone_and_keeps_ties(self):
         world, real = FakeWorld(), nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
@@ -184,6 +201,7 @@ class TestBlocks(MemoryLimitTestCase):
         self.assertTrue(blocks.has_run_out)
 
 
+@instantiate_parametrized_tests
 class TestDryRun(MemoryLimitTestCase):
     def setUp(self):
         super().setUp()
@@ -194,18 +212,77 @@ class TestDryRun(MemoryLimitTestCase):
 
     def test_eager_peak_is_that_of_a_real_step(self):
         training = Training(2**15, compiles=False, width=64)
-        eager_step(training)
-        predicted_bytes = eager_step(training).peak.nbytes
+        plain_step(training)
+        predicted_bytes = plain_step(training).peak.nbytes
         self.leave_card()
         measured_bytes = train(Model(64, depth=6), [2**15] * 2).peaks[1]
         self.assertEqual(predicted_bytes / measured_bytes, 1, atol=0.03, rtol=0)
+
+    @parametrize("batches", [1, 2])
+    @parametrize("checkpoints", [False, True])
+    def test_layers_that_are_skipped_change_no_figure(self, batches, checkpoints):
+        training = Training(2**16, compiles=False, depth=9)
+        training.batches, layers, calls = batches, list(training.model.layers), []
+        for layer in layers:
+            layer.up.register_forward_hook(lambda *_: calls.append(None))
+            if checkpoints:
+                layer.forward = functools.partial(
+                    checkpoint, layer.forward, use_reentrant=False
+                )
+        plain_step(training)
+        expected = plain_step(training)
+        all_calls = len(calls) // 2
+        calls.clear()
+        found = plain_step(training, layers)
+        self.assertEqual(
+            len(calls), all_calls // 3 if batches == 1 else 5 * all_calls // 18
+        )
+        self.assertEqual(found.peak.nbytes, expected.peak.nbytes, atol=0, rtol=0.002)
+        self.assertEqual(found.seconds, expected.seconds, atol=1e-9, rtol=0.002)
+
+    def test_the_optimizer_and_a_second_batch_take_their_traffic(self):
+        training = Training(8, compiles=False, width=8192, depth=2)
+        training.batches = 2
+        plain_step(training)
+        seconds = plain_step(training).seconds
+        nbytes = sum(x.nbytes for x in training.model.parameters())
+        one_pass = nbytes / describe_device(torch.device("cpu")).memory_bandwidth
+        self.assertEqual(seconds.adding / one_pass, 3, atol=0.1, rtol=0)
+        self.assertTrue(7 <= seconds.update / one_pass < 8.2, seconds.update / one_pass)
+
+    @parametrize("rows", [8, 2**14])
+    @parametrize("batches", [1, 2])
+    @parametrize("is_frozen", [False, True])
+    def test_shards_take_what_fsdp2_does(self, rows, batches, is_frozen):
+        def peak_bytes(shard):
+            training = Training(rows, compiles=False, width=1024)
+            training.batches, model = batches, training.model
+            for module in model.modules() if is_frozen else ():
+                if isinstance(module, nn.Embedding) or module is model.layers[2].up:
+                    module.requires_grad_(False)
+            with training.world.building():
+                weights = [x for x in shard(model) if x.requires_grad]
+            training.optimizer = torch.optim.AdamW(weights, fused=True)
+            plain_step(training)
+            return plain_step(training).peak.nbytes
+
+        def by_fsdp2(model):
+            for module in (*model.layers, model):
+                fully_shard(module, mesh=mesh)
+            return model.parameters()
+
+        found = peak_bytes(lambda model: Shards(model.layers, model, 8).of.values())
+        dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=8)
+        self.addCleanup(dist.destroy_process_group)
+        mesh = dist.init_device_mesh("cpu", (8,))
+        self.assertEqual(found, peak_bytes(by_fsdp2), atol=0, rtol=0.01)
 
     def test_lower_limit_is_kept_at_a_cost_in_time(self):
         training, found = Training(2**20), []
         for limit_bytes in (200 * GIB, 40 * GIB):
             run = DryRun(training, limit_bytes, 0)
             self.assertTrue(run.settle() and run.controller.is_settled)
-            found.append((run.peak.nbytes, run.seconds(1)))
+            found.append((run.peak.nbytes, sum(run.seconds)))
         (free_bytes, free_seconds), (nbytes, seconds) = found
         self.assertTrue(nbytes <= 40 * GIB < free_bytes)
         self.assertGreater(seconds, 1.05 * free_seconds)
@@ -247,7 +324,7 @@ class TestDryRun(MemoryLimitTestCase):
             keeper.untyped_storage().resize_(0)
 
         training.passes = passes
-        self.assertEqual(eager_step(training).peak.nbytes // GIB, 2)
+        self.assertEqual(plain_step(training).peak.nbytes // GIB, 2)
 
 
 if __name__ == "__main__":

@@ -2,11 +2,13 @@
 
 import contextlib
 import dataclasses
+import gc
 import http.server
 import io
 import json
 import os
 import shlex
+import subprocess
 import sys
 import tempfile
 import threading
@@ -18,6 +20,7 @@ import transformers
 from ac_common_limit import MemoryLimitTestCase
 
 import torch
+from torch._functorch._activation_checkpointing.cards import CARDS
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
@@ -58,6 +61,10 @@ def branches():
 def no_loss():
     return nn.Linear(4, 4), torch.randn(2, 4)
 
+def deep():
+    layers = (nn.Sequential(nn.Linear(1, 1, False)) for _ in range(1025))
+    return nn.Sequential(*layers), torch.ones(1)
+
 def raises():
     raise KeyError("no weights")
 """
@@ -86,6 +93,27 @@ class TestCards(TestCase):
             ("NVIDIA A100-SXM4-40GB", "A100 40G,a100-40"),
             ("NVIDIA L4", "l4"),
             ("Tesla T4", "t4"),
+            ("Tesla V100-SXM2-32GB", "V100 32GB,v100-32g,V100-SXM2-32GB"),
+            ("NVIDIA A10", "a10,A-10"),
+            ("NVIDIA A40", "a40"),
+            ("NVIDIA L40", "l40"),
+            ("NVIDIA RTX A6000", "A6000,rtx-a6000"),
+            ("NVIDIA RTX 6000 Ada Generation", "RTX 6000 Ada,6000ada"),
+            (
+                "NVIDIA RTX PRO 6000 Blackwell Workstation Edition",
+                "RTX PRO 6000,pro6000",
+            ),
+            ("NVIDIA RTX PRO 6000 Blackwell Server Edition", "rtx pro 6000 server"),
+            ("NVIDIA H20", "h20"),
+            ("NVIDIA H800", "h800,H800-80GB"),
+            ("NVIDIA GH200 480GB", "gh200,GH-200,GH200 96GB"),
+            ("NVIDIA B300 SXM6 AC", "b300"),
+            ("NVIDIA GeForce RTX 3060", "3060,RTX 3060 12GB"),
+            ("NVIDIA GeForce RTX 4060 Ti 16GB", "4060ti 16gb,RTX 4060 Ti 16G"),
+            ("NVIDIA GeForce RTX 5060 Ti 8GB", "5060 Ti 8GB,rtx5060ti-8g"),
+            ("NVIDIA GeForce RTX 4070", "4070"),
+            ("NVIDIA GeForce RTX 4080", "rtx 4080"),
+            ("NVIDIA GeForce RTX 5080", "5080"),
         ],
         name_fn=lambda name, _: "_".join(name.replace("-", " ").split()),
     )
@@ -94,15 +122,25 @@ class TestCards(TestCase):
             self.assertEqual(find_card(spelling).name, name)
 
     def test_size_is_the_cards_total(self):
-        for size in ("24GiB", " 24 gib", 24 * GIB):
+        for size in ("24GiB", " 24 gib", "24g", "24 G", 24 * GIB):
             self.assertEqual(find_card(size).total_bytes, 24 * GIB)
+        likes = [find_card(size).like for size in ("24g", "80g")]
+        self.assertEqual(likes, ["NVIDIA GeForce RTX 4090", "NVIDIA H100 80GB HBM3"])
+
+    def test_every_card_is_found_by_its_own_name(self):
+        for name, card in CARDS.items():
+            size = " 16GB" if name.endswith("Ti") else ""
+            self.assertEqual(find_card(name + size).card, card)
 
     def test_ambiguous_name_lists_its_cards_and_an_unknown_one_all(self):
         with self.assertRaisesRegex(EstimateError, "several") as caught:
             find_card("A100")
         self.assertEqual(str(caught.exception).count("\n  NVIDIA A100"), 4)
         self.assertNotIn("H100", str(caught.exception))
-        for name in ("V100", "L40", "", "0GB", 24):
+        for name in ("V100", "RTX 4060 Ti"):
+            self.assertRaisesRegex(EstimateError, "several", find_card, name)
+        # The first four are other cards than those of nearly their name.
+        for name in ("4060 8GB", "4070 Ti", "RTX 6000", "3060 8GB", "", "0GB", 24):
             self.assertRaisesRegex(EstimateError, r"\n  NVIDIA L4 ", find_card, name)
 
 
@@ -141,8 +179,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
         pass
 
 
-@instantiate_parametrized_tests
-class TestEstimate(MemoryLimitTestCase):
+class InAFolder(MemoryLimitTestCase):
     def setUp(self):
         super().setUp()
         stack = contextlib.ExitStack()
@@ -161,19 +198,28 @@ class TestEstimate(MemoryLimitTestCase):
             code = cli.main(["estimate", *shlex.split(arguments)])
         return code, out.getvalue(), err.getvalue()
 
+
+@instantiate_parametrized_tests
+class TestEstimate(InAFolder):
     def test_answer_comes_first_and_then_the_table_and_the_rivals(self):
-        code, out, _ = self.main("llama --card 8GiB --batch-size 32")
+        code, out, _ = self.main("llama --card 8g --batch-size 32 --seq-len 2k")
         self.assertEqual(code, 0)
         self.assertRegex(
             out,
             r"^Fits: \d\.\d GiB under a limit of 7\.2 GiB, .* slowdown of \d+%\.\n"
-            r"llama: 32 x 2048 tokens, bfloat16, adamw, compiled by layer\.\n\n"
+            r"llama: 32 x 2048 tokens, bfloat16, adamw, compiled by layer\.\n"
+            r"A step takes [\d.]+ m?s, for [\d,]+ tokens/s\. Such times have been off .*\n"
+            r"A size is no card, so the times are those of .* 4060 Ti 8GB\.\n"
+            r"TRL loads a model that is given by name in float32, which adds 288\.0 MiB.*\n\n"
             r"MemoryLimit on 8\.0 GiB .*\nlimit (.*\n)+"
             r"  weights +72\.0 MiB\n  optimizer state +144\.0 MiB\n(.*\n)+"
             r"LlamaDecoderLayer\.forward \[\d+/0\] +2 (.*\n)+"
-            r"  with nothing done +1\d\.\d GiB .*\n"
+            r"  with nothing done +1\d\.\d GiB .* Trainer's default\n"
             r"  with checkpointing +\d\.\d GiB .*\n"
-            r"  with the expert +\d\.\d GiB ",
+            r"  with the expert +\d\.\d GiB .* TRL's default\n"
+            r"  with the compiled expert +\d\.\d GiB .*\n"
+            r"under the limit .*\nThat is 1\.\d\d times the speed of the compiled expert\.\n"
+            r"\nimport torch, transformers\n(.*\n)+ +optimizer\.zero_grad\(\)\n$",
         )
 
     @slowTest
@@ -193,7 +239,7 @@ class TestEstimate(MemoryLimitTestCase):
         self.assertEqual(code, 1)
         self.assertRegex(
             out,
-            r"^Does not fit(.*\n)+it would fit with .*\n"
+            r"^Does not fit(.*\n)+it would fit with .*\n(.*the same\n)*"
             rf"  --batch-size {rows // 2} --accumulate 2 ",
         )
 
@@ -218,6 +264,7 @@ class TestEstimate(MemoryLimitTestCase):
         "options,weights,state",
         [
             subtest(({"optimizer": "sgd"}, 64, 0), name="sgd"),
+            subtest(({"optimizer": "adamw_8bit"}, 64, 32), name="8bit"),
             subtest(({"dtype": "bfloat16", "accumulate": 8}, 32, 64), name="dtype"),
             subtest(({"lora": 32, "lora_modules": ["0"]}, 65, 2), name="lora"),
             subtest(({"lora": 32, "load_in_4bit": True}, 9, 3), name="4bit"),
@@ -235,24 +282,6 @@ class TestEstimate(MemoryLimitTestCase):
         answer = estimate("mine:sized", "L4", limit="24GiB")
         self.assertEqual(answer.limit_bytes, 22 * GIB - 600 * 2**20)
         self.assertIn("lowered", str(answer))
-
-    @slowTest
-    @parametrize(
-        "width,batch_size,expected",
-        [
-            # Where activations fill the card, LoRA is not enough. Where state does, no
-            # smaller batch is.
-            subtest((1024, 48, ["batch_size", "host", "cards"]), name="activations"),
-            subtest((2048, 1, ["host", "lora", "cards"]), name="state"),
-        ],
-    )
-    def test_each_change_that_is_named_fits(self, width, batch_size, expected):
-        save_llama("llama", width, layers=24)
-        asked = {"model": "llama", "card": "8GiB", "batch_size": batch_size}
-        changes = estimate(**asked).changes
-        self.assertEqual([next(iter(change.options)) for change in changes], expected)
-        for change in changes:
-            self.assertTrue(estimate(**asked | change.options).fits)
 
     @slowTest
     def test_state_on_the_host_fits_and_leaves_the_rivals_as_they_are(self):
@@ -312,6 +341,19 @@ class TestEstimate(MemoryLimitTestCase):
                 [
                     ("llama --seq-len 2049", "beyond the 2048 positions of llama"),
                     ("llama --batch-size 0", "--batch-size: 0 is not a positive"),
+                    ("llama --batch-size 1.5", "--batch-size: 1.5 is not a positive"),
+                    ("llama --seq-len -8", "--seq-len: -8 is not a positive"),
+                    ("llama --batch-size 8,192", "8,192 x 2,048 has 16,777,216 tokens"),
+                    (
+                        "mine:sized --seq-len 4m",
+                        "the most that is estimated on one card",
+                    ),
+                    ("llama --cards 1m", "more than the 16,384"),
+                    ("llama --optimizer adam", "none of adamw, adamw_torch_fused,"),
+                    ("llama --cards 2 --optimizer adamw_8bit", "--cards does not work"),
+                    ("llama --images 1", "--images: llama reads no images"),
+                    ("llama --image-size big", "is not like 1024 or 1280x720"),
+                    ("mine:deep", "the depth of mine:deep is 1,025"),
                     ("llama --limit 0.9", 'or "90%" for a share of the card'),
                     ("llama --host 50%", "--host: give a size"),
                     ("llama --dtype int8", "none of bfloat16, float16, float32"),
@@ -336,6 +378,59 @@ class TestEstimate(MemoryLimitTestCase):
         code, out, err = self.main(f"{arguments} --card L4")
         self.assertEqual((code, out), (2, ""))
         self.assertIn(message, err)
+
+    @parametrize(
+        "text,message",
+        [
+            subtest(case, name=str(number))
+            for number, case in enumerate(
+                [
+                    (
+                        '{"model_type": "llama",\n}',
+                        "JSONDecodeError: .* line \\d column",
+                    ),
+                    ("\ufeff{}", "UTF-8 BOM"),
+                    ("[]", "holds no JSON object"),
+                    (
+                        '{"model_type": "llama", "num_hidden_layers": -1}',
+                        "is -1. .* 1 to 1,024",
+                    ),
+                    ('{"model_type": "gpt2", "n_layer": 0}', "n_layer in .* is 0"),
+                    ('{"text_config": {"num_hidden_layers": 10000}}', "is 10,000"),
+                    (
+                        '{"model_type": "llama", "hidden_size": "wide"}',
+                        "(?s)hidden_size.*str",
+                    ),
+                    ('{"model_type": "llama", "hidden_size": 100}', "(?s)100.*32"),
+                    ('{"model_type": "nonesuch"}', "(?s)nonesuch.*pip install"),
+                ]
+            )
+        ],
+    )
+    def test_a_configuration_that_cannot_be_read_gets_its_cause(self, text, message):
+        Path("llama/config.json").write_text(text, encoding="utf-8")
+        self.assertRaisesRegex(EstimateError, message, estimate, "llama", "L4")
+
+    @slowTest
+    def test_the_same_question_gets_the_same_answer(self):
+        save_llama("llama", layers=6)
+        options = "llama --card 2g --batch-size 8 --host 1g --json"
+        answers = {self.main(options)[1] for _ in range(2)}
+        for seed in "123":
+            command = [
+                sys.executable,
+                "-m",
+                "torch_knapsack",
+                "estimate",
+                *options.split(),
+            ]
+            environment = {**os.environ, "PYTHONHASHSEED": seed}
+            answers.add(subprocess.check_output(command, env=environment, text=True))
+        self.assertEqual(len(answers), 1)
+
+    def test_the_collector_is_left_as_it_was(self):
+        self.assertRaises(EstimateError, estimate, "mine:no_loss", "L4")
+        self.assertEqual((gc.isenabled(), gc.get_freeze_count()), (True, 0))
 
     def test_bfloat16_on_a_t4_is_refused_with_the_option_to_change(self):
         for options, advice in {

@@ -2,7 +2,7 @@
 Finds the changes that make a step fit, or much faster.
 
 A trial takes seconds, so arithmetic on the model's bytes first says which changes have a
-chance, and how far to take each. Every change that is named has had its trial.
+chance, and how far to take each. A change that is said to fit has had its trial.
 """
 
 import importlib.util
@@ -14,17 +14,22 @@ from typing import Any, NamedTuple
 
 import torch
 from torch._dynamo.memory_limit.host.arena import host_for_state
+from torch._functorch._activation_checkpointing.device import describe_card
+from .anatomy import Weights
 from .answer import Change
 from .optimizers import OPTIMIZERS
 from .quantized import NF4
 from .setup import dtype_name, EstimateError, MOST_CARDS, MOST_TOKENS, Setup
-from .training import Weights, why_not_sharded
+from .speed import step_time
+from .training import why_not_sharded
 from .trials import Outcome, Trials
 
 
 _LORA_RANK, _EIGHT_BITS = 16, "adamw_8bit"
 # The share of the limit that a change is chosen to fill.
 _FILLED = 0.95
+# A step within this share leaves the allocator all that it may need.
+_ROOMY = 0.85
 # More cards gain little once each has state of this share of the limit.
 _THIN_SHARDS = 1 / 32
 # FSDP2 holds about so many whole layers: in use, gathered ahead, and being scattered.
@@ -292,12 +297,30 @@ class Adviser:
             step.changed({"accumulate": _MORE_BATCHES * setup.accumulate}),
         )
 
+    def _repeated(self, step: _Step) -> Outcome | None:
+        """More of the same batches need no trial, if their gradients have room to wait."""
+        old, outcome, nbytes = self._step.setup, self._outcome, step.gradient_bytes
+        if step.options.keys() != {"accumulate"} or old.host:
+            return None
+        if outcome.peak_bytes + nbytes > _ROOMY * self._trials.limit_bytes:
+            return None
+        # An addition reads two gradients and writes one.
+        adding = 3 * nbytes / describe_card(self._trials.choice.card).memory_bandwidth
+        seconds = outcome.seconds._replace(adding=outcome.seconds.adding or adding)
+        peak = outcome.lowest.peak
+        peak = peak._replace(nbytes=peak.nbytes + nbytes * (old.accumulate == 1))
+        return outcome._replace(
+            lowest=outcome.lowest._replace(peak=peak),
+            peak_bytes=outcome.peak_bytes + nbytes,
+            time=step_time(seconds, step.setup, self._anatomy, self._trials.choice),
+        )
+
     def to_hasten(self) -> list[Change]:
         """At most one."""
         speed = self._step.setup.samples / self._outcome.time.total
         promising = (x for x in self._speedups() if x[0] >= _PROMISING)
         for _, step in sorted(promising, key=lambda x: -x[0])[:2]:
-            if (outcome := self._try(step)) and outcome.fits:
+            if (outcome := self._repeated(step) or self._try(step)) and outcome.fits:
                 change = self._change(step, outcome)
                 if change.samples_per_second >= _MUCH_FASTER * speed:
                     return [change]

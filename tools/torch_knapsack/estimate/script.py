@@ -4,12 +4,12 @@ import textwrap
 
 import torch
 from torch._functorch._activation_checkpointing.summary import format_bytes
+from .anatomy import Anatomy
 from .answer import size_text
 from .optimizers import OPTIMIZERS
 from .setup import dtype_name, Setup
 from .sources import Source
 from .sources.source import Lines
-from .training import Anatomy
 
 
 # A default matters if it adds this share of the limit.

@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
+from .anatomy import Anatomy
 from .cards import Choice
 from .dry.run import Seconds
 from .setup import Setup
-from .training import Anatomy
 
 
 # A card that never rests runs its kernels at this share of their speed alone. It is fitted to

@@ -13,6 +13,7 @@ import torch
 from torch._dynamo.exc import TorchDynamoException
 from torch._dynamo.memory_limit import report
 from torch._dynamo.memory_limit.trace.storages import Snapshot, Use
+from .anatomy import Anatomy
 from .answer import Cost, options_text
 from .cards import Choice
 from .dry.run import DryRun, on_card, plain_step, Seconds
@@ -20,7 +21,7 @@ from .dry.tensors import NeedsValues
 from .setup import EstimateError, Setup
 from .sources import Source
 from .speed import step_time, StepTime
-from .training import Anatomy, fake_training, FakeTraining
+from .training import fake_training, FakeTraining
 
 
 # What a step may take beyond its prediction, as a share of all but its state.
@@ -69,6 +70,7 @@ class Outcome(NamedTuple):
     fits: bool
     lowest: Lowest
     peak_bytes: int
+    seconds: Seconds
     time: StepTime
     # The shares that the plans add to the graphs' time: in all, and by waiting for the link.
     slowdown: float
@@ -169,6 +171,7 @@ class Trials:
             work = run.controller.work
             planned = (
                 run.peak.nbytes,
+                run.seconds,
                 self._time(run.seconds, setup, training),
                 work.slowdown,
                 work.waiting_seconds / work.seconds if work.seconds else 0,

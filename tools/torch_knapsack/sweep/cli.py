@@ -131,12 +131,19 @@ def _demo(args: argparse.Namespace) -> int:
         title, preload = args.model, ["transformers.modeling_utils"]
     title += f", {shape[0]} x {shape[1]} tokens, training mode"
     code = run(args, build, title, checkpoint=True, preload=preload, expert=True)
-    demo_loop.run(build, args.backend)
-    _estimate(args.model or f"{demo_models.__name__}:decoder_step", args.seq_len)
+    loop = demo_loop.run(build, args.backend)
+    card = _estimate(args.model or f"{demo_models.__name__}:decoder_step", args.seq_len)
+    print(
+        "\nWhat was shown:\n"
+        "1. The first table measured one step's peak under each budget, beside "
+        "checkpointing by hand.\n"
+        f"2. {loop}\n3. {card}"
+    )
     return code
 
 
-def _estimate(model: str, seq_len: int) -> None:
+def _estimate(model: str, seq_len: int) -> str:
+    """Return what it has shown, in a sentence."""
     from ..estimate import estimate
 
     batch_size = max(_ESTIMATED_TOKENS // seq_len, 1)
@@ -146,7 +153,12 @@ def _estimate(model: str, seq_len: int) -> None:
         f"--seq-len {seq_len}",
         flush=True,
     )
-    print(estimate(model, "L4", batch_size=batch_size, seq_len=seq_len))
+    print(answer := estimate(model, "L4", batch_size=batch_size, seq_len=seq_len))
+    return (
+        f"With no GPU, estimate predicted that {batch_size} x {seq_len} tokens "
+        f"{'fit' if answer.fits else 'do not fit'} an L4, at "
+        f"{answer.peak_bytes / 2**30:.1f} GiB."
+    )
 
 
 def _sweep(args: argparse.Namespace) -> int:

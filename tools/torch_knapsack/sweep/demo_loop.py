@@ -14,7 +14,8 @@ from torch.utils.memory_limit import MemoryLimit
 _STEPS = 5
 
 
-def run(build: Callable[[], Step], backend: str) -> None:
+def run(build: Callable[[], Step], backend: str) -> str:
+    """Return what it has shown, in a sentence."""
     step = build()
     optimizer = torch.optim.AdamW(step.trained())
 
@@ -36,6 +37,13 @@ def run(build: Callable[[], Step], backend: str) -> None:
     )
     limit = MemoryLimit(limit_bytes, strict=False)
     compiled = torch.compile(step.loss, backend=backend)
+    peaks = []
     for number in range(1, _STEPS + 1):
-        print(f"step {number}: {format_bytes(train(compiled, limit))}", flush=True)
+        peaks.append(train(compiled, limit))
+        print(f"step {number}: {format_bytes(peaks[-1])}", flush=True)
     print(f"\n{limit}")
+    return (
+        f"A step of {format_bytes(eager_bytes)} took at most {format_bytes(max(peaks))} "
+        f"under a MemoryLimit of {format_bytes(limit_bytes)}, and recomputed "
+        f"{limit.recomputed_share or 0:.0%} of forward."
+    )
