@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.memory_limit.trace.storages import Use
 from torch._functorch._activation_checkpointing.cards import CARDS
 from torch._functorch._activation_checkpointing.device import describe_device
@@ -158,6 +159,24 @@ class TestFakeWorld(MemoryLimitTestCase):
                 torch.autograd.grad(y, qkv, y)
         # The queries' gradient and the rows' sums in float32, and 32 heads of two more.
         self.assertIn([(512 + 4 + 2 * 256) * 2**20], ops.empty_shapes)
+
+    def test_attention_that_is_compiled_before_and_after_has_its_gradient(self):
+        def attend(x):
+            return F.scaled_dot_product_attention(x, x, x).sum()
+
+        def gradient(function):
+            torch._dynamo.reset()
+            return torch.autograd.grad(function(x), x)
+
+        x = torch.randn(1, 2, 8, 8, requires_grad=True)
+        compiled = torch.compile(attend, backend="aot_eager")
+        self.assertEqual(gradient(compiled), gradient(attend))
+        with on_card(H100), FakeWorld().running():
+            fake = torch.empty(1, 2, 8, 8, dtype=torch.half, requires_grad=True)
+            with enable_python_dispatcher(), Ops() as ops:
+                attend(fake)
+        self.assertIn("aten._scaled_dot_product_cudnn_attention.default", ops.names)
+        self.assertEqual(gradient(compiled), gradient(attend))
 
     def test_cpu_is_itself_again_after_an_error(self):
         x, cpu = torch.randn(1, 2, 8, 8), torch.device("cpu")

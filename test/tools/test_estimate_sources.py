@@ -220,7 +220,8 @@ class TestSources(InAFolder):
         self, kind, text, vision, size, tokens
     ):
         config = transformers.AutoConfig.for_model(kind).to_dict()
-        config["text_config"] |= TEXT | text | {"layer_types": None}
+        config["text_config"] |= TEXT | text
+        config["text_config"].pop("layer_types", None)
         config["vision_config"] |= vision
         write("vlm/config.json", config)
         _, ids, trained = eager_step("vlm", size, images=2, batch_size=2)
@@ -252,10 +253,12 @@ class TestSources(InAFolder):
     def test_a_quantized_checkpoint_takes_its_stored_bytes(self, stored, bits):
         save_llama("llama", quantization_config=stored)
         answer = estimate("llama", "H100", lora=1, lora_modules=["q_proj"])
-        # The layers have 20 Mi weights, and the table and the head 16 Mi.
-        self.assertEqual(
-            row(answer, "weights") / MIB, 32 + 20 * bits / 8, atol=0.15, rtol=0
+        # bitsandbytes' scales are no parameters.
+        nbytes = row(answer, "weights") + row(
+            answer, "other tensors from before the step"
         )
+        # The layers have 20 Mi weights, and the table and the head 16 Mi.
+        self.assertEqual(nbytes / MIB, 32 + 20 * bits / 8, atol=0.15, rtol=0)
         self.assertEqual("dequantize=True" in answer.script, bits == 16)
         save_llama("llama")
         plain = estimate("llama", "H100", lora=1, lora_modules=["q_proj"])

@@ -397,7 +397,7 @@ class Controller:
         if (overflows := bool(keeper and keeper.overflows)) and keeper and tracker:
             # It will leave as the graphs need its room.
             spare_bytes = max(lasting_bytes - self._capacity_bytes // 2, 0)
-            spare_bytes = min(spare_bytes, keeper.arena.free_bytes)
+            spare_bytes = min(spare_bytes, keeper.host_room_bytes)
         return Outlook(
             self.device,
             self.limits.beside(int(HOST_SLACK * (storages.away.total() + spare_bytes))),
@@ -455,11 +455,17 @@ class Controller:
             )
         return found.graph
 
-    def before_compile(self) -> None:
+    def before_compile(self) -> Outlook:
         peak_bytes = self.peak.nbytes if self.peak else 0
         self._let_probe(
             self._storages.live_bytes if self.running.tracker else peak_bytes
         )
+        now, stats = self.outlook(), self._allocator.statistics()
+        if not (stats and self._keeper and self._keeper.overflows):
+            return now
+        # What is still cached lies between weights that have stayed, and suits no large tensor.
+        nbytes = stats.reserved_bytes - stats.allocated_bytes
+        return now._replace(firm_bytes=now.firm_bytes + nbytes)
 
     def _let_probe(self, used_bytes: int) -> None:
         self._allocator.release_cache()

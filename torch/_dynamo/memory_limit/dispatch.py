@@ -70,7 +70,7 @@ class Owner(Protocol):
 
     def recall(self, key: str) -> Graph | None: ...
 
-    def before_compile(self) -> None: ...
+    def before_compile(self) -> Outlook: ...
 
     def after_compile(self, graph: Graph | None, had_cudagraphs: bool) -> None: ...
 
@@ -205,8 +205,8 @@ class Dispatcher:
         self, program: Program, graph: Graph, plan: GraphPlan | None, sizes: Sizes
     ) -> GraphPlan:
         owner = self._owner
-        owner.before_compile()
-        compilation = Compilation(program, graph, owner.frontiers, owner.outlook())
+        now = owner.before_compile()
+        compilation = Compilation(program, graph, owner.frontiers, now)
         if plan:
             compilation.compile(plan)
         else:
@@ -258,8 +258,7 @@ class Dispatcher:
         return program.hand_over(functools.partial(_run_inference, program, codes))
 
     def _compile_inference(self, program: Program, sizes: Sizes) -> InferenceCode:
-        self._owner.before_compile()
-        code = compile_inference(program, sizes, self._owner.outlook())
+        code = compile_inference(program, sizes, self._owner.before_compile())
         self._owner.after_compile(None, code.had_cudagraphs)
         return code
 

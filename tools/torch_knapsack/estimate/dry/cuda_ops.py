@@ -122,7 +122,14 @@ def choosing_as_cuda(capability: int) -> Iterator[None]:
         ),
         aten.dropout.default: _dropout,
     }
+
+    def forget_kernels() -> None:
+        """Tracing goes by a cache of Python's, and a stale entry would lose gradients."""
+        for op in (*kernels, *_IN_FLOAT32):
+            op._dispatch_cache.clear()
+
     with (
+        contextlib.ExitStack() as stack,
         torch.library._scoped_library("aten", "IMPL") as library,
         # With oneDNN, Inductor takes any convolution to be faster channels-last.
         torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
@@ -133,6 +140,8 @@ def choosing_as_cuda(capability: int) -> Iterator[None]:
                 library.impl(op, kernel, "AutogradCPU")
             for op in _IN_FLOAT32:
                 library.impl(op, functools.partial(_in_float32, op), "AutocastCPU")
+        forget_kernels()
+        stack.callback(forget_kernels)
         yield
 
 

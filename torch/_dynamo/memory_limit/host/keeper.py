@@ -70,11 +70,15 @@ class Keeper:
         self.overflows = self._is_unplanned = False
 
     @property
+    def host_room_bytes(self) -> int:
+        """Beside the saved tensors that are there."""
+        return max(self.arena.free_bytes - self.arena.pool.held_bytes, 0)
+
+    @property
     def spare_bytes(self) -> int:
         """What could still leave."""
-        free_bytes = self.arena.free_bytes - self.arena.pool.held_bytes
         nbytes = total_bytes(x for _, x in self._on_device())
-        return 0 if self._is_short else max(min(nbytes, free_bytes), 0)
+        return 0 if self._is_short else min(nbytes, self.host_room_bytes)
 
     def survey(self, limits: Limits) -> int:
         """Before a step that no plan is trusted for. Return the least that state will take."""
