@@ -5,6 +5,7 @@ import dataclasses
 import gc
 import http.server
 import io
+import itertools
 import json
 import os
 import shlex
@@ -30,7 +31,7 @@ from torch.testing._internal.common_utils import (
     TestCase,
 )
 from torch_knapsack import cli
-from torch_knapsack.estimate import estimate, EstimateError
+from torch_knapsack.estimate import estimate, EstimateError, training
 from torch_knapsack.estimate.cards import find_card
 from torch_knapsack.estimate.search import largest
 
@@ -427,6 +428,15 @@ class TestEstimate(InAFolder):
             environment = {**os.environ, "PYTHONHASHSEED": seed}
             answers.add(subprocess.check_output(command, env=environment, text=True))
         self.assertEqual(len(answers), 1)
+
+    def test_a_function_that_builds_without_end_is_stopped(self):
+        def endless():
+            return [torch.nn.Linear(1, 1) for _ in itertools.count()]
+
+        with mock.patch.object(training, "_MOST_WEIGHTS", 100):
+            self.assertRaisesRegex(
+                EstimateError, "over 100 tensors", estimate, endless, "L4"
+            )
 
     def test_the_collector_is_left_as_it_was(self):
         self.assertRaises(EstimateError, estimate, "mine:no_loss", "L4")

@@ -19,7 +19,7 @@ from .script import differing_defaults, script
 from .setup import dtype_name, EstimateError, Setup
 from .sources import find_source, Source
 from .speed import STEP_ERROR
-from .training import why_not_sharded
+from .training import counting_weights, why_not_sharded
 from .trials import explained, Outcome, Trials
 
 
@@ -80,7 +80,7 @@ def _completed(source: Source, setup: Setup, choice: Choice) -> Setup:
     reason = "--compile whole" if is_whole else why_not_sharded(source, setup)
     if setup.cards > 1 and reason:
         raise EstimateError(f"--cards does not work with {reason}")
-    with explained(source), torch.random.fork_rng(devices=()):
+    with explained(source), counting_weights(source), torch.random.fork_rng(devices=()):
         setup = source.complete(setup)
     check_runs(choice, setup)
     return setup

@@ -11,7 +11,7 @@ from .setup import Setup
 # A card that never rests runs its kernels at this share of their speed alone. It is fitted to
 # the steps of ``check_estimate --speed``, which are then off by no more than STEP_ERROR.
 _SUSTAINED = 0.9
-STEP_ERROR = 0.2
+STEP_ERROR = 0.17
 # One whose matmuls reach this share of its peak is not short of power, and is not slowed.
 _UNSLOWED = 0.95
 # The shares of a link's peak that NCCL's all-gather gets in NVIDIA's published timings.

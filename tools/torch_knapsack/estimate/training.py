@@ -6,7 +6,7 @@ import gc
 import itertools
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from activation_benchmark import by_hand
@@ -15,7 +15,8 @@ from activation_benchmark.arms import Arm, Step
 import torch
 import torch.distributed as dist
 from torch import nn, Tensor
-from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.utils.hooks import RemovableHandle
 from torch_knapsack.by_layer import LossByLayer
 from torch_knapsack.trainers.compiler import Compiler
 from torch_knapsack.trainers.layers import kind_of, layers_of
@@ -32,7 +33,7 @@ from .sources import Source
 
 # Every later batch of a step runs beside the same gradients as the second.
 _MOST_BATCHES = 2
-_MOST_MODULES = 2**17
+_MOST_WEIGHTS = 2**17
 _OPTIONS: dict[str, Any] = {"backend": compile_without_code, "dynamic": False}
 
 
@@ -128,15 +129,17 @@ class FakeTraining:
         self._optimizer.zero_grad()
 
 
-def _counter(source: Source) -> Callable[..., None]:
-    """Building a model takes as long as it has modules, whatever gives it so many."""
+def counting_weights(source: Source) -> RemovableHandle:
+    """Building a model takes as long as it has weights, whatever gives it so many."""
     numbers = itertools.count()
 
     def count(*_: Any) -> None:
-        if next(numbers) > _MOST_MODULES:
-            raise EstimateError(f"{source.name} has over {_MOST_MODULES:,} modules")
+        if next(numbers) > _MOST_WEIGHTS:
+            raise EstimateError(
+                f"{source.name} has over {_MOST_WEIGHTS:,} tensors of weights"
+            )
 
-    return count
+    return register_module_parameter_registration_hook(count)
 
 
 @contextlib.contextmanager
@@ -147,11 +150,11 @@ def fake_training(source: Source, setup: Setup) -> Iterator[FakeTraining]:
     gc.collect()
     gc.freeze()
     with contextlib.ExitStack() as stack:
-        stack.enter_context(register_module_module_registration_hook(_counter(source)))
         torch.default_generator.manual_seed(0)  # A draw may drop a layer.
         if setup.images:
             stack.enter_context(reading_elements())
-        training = FakeTraining(source, setup)
+        with counting_weights(source):
+            training = FakeTraining(source, setup)
         if utils := sys.modules.get("transformers.utils.import_utils"):
             # It would build the attention masks that it skips for real tensors.
             stack.enter_context(replaced(utils, "is_fake_tensor", lambda _: False))
