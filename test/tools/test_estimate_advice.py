@@ -27,7 +27,7 @@ class TestSpeed(TestCase):
             None, None, None, "adamw", (), False, None, None, **counts, **unset
         )
         anatomy = Anatomy(
-            *[Weights(16 * 10**9)] * 2, *[None] * 3, 5 * 10**8, (0, 0), *[None] * 3
+            *[Weights(16 * 10**9)] * 2, *[None] * 3, 5 * 10**8, (0, 0), *[None] * 4
         )
         seconds = Seconds(batch_seconds / 3, 2 * batch_seconds / 3, 0.01, 0.1)
         return step_time(seconds, setup, anatomy, find_card(card))
@@ -109,10 +109,7 @@ class TestAdvice(InAFolder):
         self.assertEqual(
             (change.options, change.keeps_result), ({"accumulate": 8}, False)
         )
-        # That figure is arithmetic, and leaves out the launches of the additions.
-        self.assertEqual(
-            estimate(**asked, accumulate=8).seconds, change.seconds, atol=0, rtol=0.15
-        )
+        self.assertFollows(asked, change)
 
 
 if __name__ == "__main__":

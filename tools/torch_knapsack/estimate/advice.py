@@ -305,7 +305,9 @@ class Adviser:
         if outcome.peak_bytes + nbytes > _ROOMY * self._trials.limit_bytes:
             return None
         # An addition reads two gradients and writes one.
-        adding = 3 * nbytes / describe_card(self._trials.choice.card).memory_bandwidth
+        device = describe_card(self._trials.choice.card)
+        adding = 3 * nbytes / device.memory_bandwidth
+        adding += self._anatomy.trained_tensors * device.launch_seconds
         seconds = outcome.seconds._replace(adding=outcome.seconds.adding or adding)
         peak = outcome.lowest.peak
         peak = peak._replace(nbytes=peak.nbytes + nbytes * (old.accumulate == 1))

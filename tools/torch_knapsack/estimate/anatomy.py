@@ -33,6 +33,7 @@ class Anatomy(NamedTuple):
     lora_targets: str | list[str]
     # Whether a sample's result depends on the others of its batch.
     mixes_samples: bool
+    trained_tensors: int
 
     @classmethod
     def of(
@@ -60,6 +61,7 @@ class Anatomy(NamedTuple):
             any(
                 isinstance(x, nn.modules.batchnorm._BatchNorm) for x in modules.values()
             ),
+            sum(x.requires_grad for x in weights),
         )
 
 

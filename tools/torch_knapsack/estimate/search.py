@@ -35,6 +35,8 @@ def largest(
             if fits <= crossing < fails or (crossing >= fails > most):
                 # A little below it is likely to fit, and one step more is then not.
                 guess = min(crossing / math.sqrt(_PRECISION), 64 * max(fits, count))
+        if fails > most and 2 * guess > most:
+            guess = most
         count = min(max(int(guess), least), fails - 1)
 
 

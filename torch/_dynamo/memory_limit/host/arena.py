@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import torch
 from ..plan.placement import HOST_SLACK
-from .pool import as_bytes, host_bytes_for, merge_into
+from .pool import host_bytes_for, merge_into, part_of
 
 
 if TYPE_CHECKING:
@@ -82,7 +82,7 @@ class Block:
         self.slab.returned.append((self._start, self._start + aligned(self.nbytes)))
 
     def bytes(self) -> torch.Tensor:
-        return as_bytes(self.slab.storage)[self._start : self._start + self.nbytes]
+        return part_of(self.slab.storage, self._start, self.nbytes)
 
 
 class Arena:

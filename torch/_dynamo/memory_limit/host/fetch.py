@@ -11,7 +11,7 @@ from typing import Any, TYPE_CHECKING
 
 from .arena import aligned
 from .homes import home_of, movable, storage_over, swap
-from .pool import as_bytes
+from .pool import part_of
 
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ class _Fetched:
         start, self.pairs = 0 if is_low else buffer.nbytes() - weights.nbytes, []
         for storage in weights.storages:
             host: Any = home_of(storage)
-            part = as_bytes(buffer)[start : start + storage.nbytes()]
+            part = part_of(buffer, start, storage.nbytes())
             self.pairs.append((part, host.bytes()))
             start += aligned(storage.nbytes())
         self.event = link.start(self.pairs)

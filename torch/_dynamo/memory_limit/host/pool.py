@@ -5,6 +5,7 @@ import mmap
 import threading
 
 import torch
+from torch.utils._mode_utils import no_dispatch
 from ..trace.storages import mark_as_pooled
 
 
@@ -161,3 +162,9 @@ class HostPool:
 
 def as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def part_of(storage: torch.UntypedStorage, start: int, nbytes: int) -> torch.Tensor:
+    """No mode is shown it. A tracked step would spend longer on that than on the copy."""
+    with no_dispatch():
+        return as_bytes(storage)[start : start + nbytes]
