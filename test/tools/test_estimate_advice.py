@@ -2,6 +2,7 @@
 
 from test_estimate import GIB, InAFolder, save_llama
 
+import torch
 from torch.testing._internal.common_utils import (
     instantiate_parametrized_tests,
     parametrize,
@@ -16,6 +17,11 @@ from torch_knapsack.estimate.arguments import read_setup
 from torch_knapsack.estimate.cards import find_card
 from torch_knapsack.estimate.dry.run import Seconds
 from torch_knapsack.estimate.speed import step_time
+
+
+class Scaling(torch.nn.Sequential):
+    def forward(self, x):
+        return super().forward(x.expand(16, 4096))
 
 
 class TestSpeed(TestCase):
@@ -103,13 +109,30 @@ class TestAdvice(InAFolder):
         )
 
     @slowTest
-    def test_a_step_that_is_mostly_its_update_is_told_to_accumulate(self):
+    def test_a_small_batch_is_told_to_grow(self):
         asked = {"model": "llama", "card": "H100", "seq_len": 64}
-        (change,) = estimate(**asked).faster
+        for accumulate, options in {
+            1: {"batch_size": 8},
+            16: {"batch_size": 8, "accumulate": 2},
+        }.items():
+            (change,) = estimate(**asked, accumulate=accumulate).faster
+            self.assertEqual(
+                (change.options, change.keeps_result), (options, accumulate > 1)
+            )
+        self.assertFollows(asked, change)
+
+    @slowTest
+    def test_a_step_that_is_mostly_its_update_is_told_to_accumulate(self):
+        def step():
+            """Its input has no batch to enlarge."""
+            model = torch.nn.Linear(4096, 4096, dtype=torch.bfloat16)
+            return Scaling(model), torch.ones((), dtype=torch.bfloat16), torch.sum
+
+        (change,) = estimate(step, "H100").faster
         self.assertEqual(
             (change.options, change.keeps_result), ({"accumulate": 8}, False)
         )
-        self.assertFollows(asked, change)
+        self.assertFollows({"model": step, "card": "H100"}, change)
 
 
 if __name__ == "__main__":

@@ -38,7 +38,9 @@ _GATHERED = 4
 _MOST_HOST_BYTES = 2**41
 # A change is much faster by this factor. One is tried if it is expected to gain the second.
 _MUCH_FASTER, _PROMISING = 1.15, 1.12
-_MORE_BATCHES = 8
+_MORE_SAMPLES = 8
+# The share of a large batch's time that its matmuls take.
+_BUSY = 0.65
 
 Options = dict[str, Any]
 
@@ -89,6 +91,11 @@ def _has(*packages: str) -> bool:
 def _divisors(count: int) -> list[int]:
     small = [n for n in range(1, math.isqrt(count) + 1) if count % n == 0]
     return sorted({*small, *(count // n for n in small)})
+
+
+def _speedup(share: float, factor: int) -> float:
+    """If so many times the samples do not make that share of the time longer."""
+    return 1 / (1 - share + share / factor)
 
 
 class Adviser:
@@ -259,43 +266,54 @@ class Adviser:
         left = recomputing * lacking / (1 - saved_bytes / wanted_bytes)
         return (1 + outcome.slowdown) / (1 + outcome.waiting + left)
 
-    def _speedups(self) -> Iterator[tuple[float, _Step]]:
-        step, outcome, limit_bytes = self._step, self._outcome, self._trials.limit_bytes
-        setup, time = step.setup, outcome.time
-        is_wide = (
-            sum(x.nbytes for x in self._anatomy.narrow) == 0 and not setup.autocast
-        )
-        if is_wide and not (setup.load_in_4bit or self._trials.source.quantization):
-            has_bfloat16 = self._trials.choice.card.capability >= 80
-            dtype = torch.bfloat16 if has_bfloat16 else torch.float16
-            card = self._trials.choice.card
+    def _in_half_precision(self, step: _Step) -> Iterator[tuple[float, _Step]]:
+        card, setup = self._trials.choice.card, step.setup
+        is_quantized = setup.load_in_4bit or self._trials.source.quantization
+        is_narrow = any(x.nbytes for x in self._anatomy.narrow)
+        if not (is_narrow or setup.autocast or is_quantized):
+            dtype = torch.bfloat16 if card.capability >= 80 else torch.float16
             yield (
                 math.sqrt(card.float16 / card.float32),
                 step.changed({"autocast": dtype}),
             )
+
+    def _recomputing_less(self, step: _Step) -> Iterator[tuple[float, _Step]]:
         # With accumulation, gradients are alive beside every batch but the first.
-        gradient_bytes = step.gradient_bytes * (setup.accumulate == 1)
+        nbytes = step.batch_bytes - step.gradient_bytes * (step.setup.accumulate == 1)
         smaller = [
-            (self._keeping_more(x, -gradient_bytes), x)
-            for x in self._smaller_batches(step)
+            (self._keeping_more(own, nbytes - own.batch_bytes), own)
+            for own in self._smaller_batches(step)
         ]
+        # Of those that gain alike, the largest.
         yield from sorted(smaller, key=lambda x: -round(x[0], 2))[:1]
         for own in self._eight_bits(step):
             yield self._keeping_more(own, step.state_bytes - own.state_bytes), own
-        rows = setup.batch_size or 1
-        room = (limit_bytes - step.state_bytes - step.gradient_bytes) // max(
-            outcome.saved_bytes[1], 1
-        )
-        room = min(room, MOST_TOKENS // (rows * (setup.seq_len or 1)))
-        factor = max(n for n in _divisors(setup.accumulate) if n <= max(room, 1))
-        if factor > 1 and setup.batch_size:
-            share = time.communication / time.total * (1 - 1 / factor)
-            yield 1 / (1 - share), self._batches_of(step, rows * factor)
-        share = time.update / time.total * (1 - 1 / _MORE_BATCHES)
+
+    def _idling_less(self, step: _Step) -> Iterator[tuple[float, _Step]]:
+        """The update, communication and small kernels take as long for more samples."""
+        setup, outcome, rows = step.setup, self._outcome, step.setup.batch_size
+        time, batches = outcome.time, setup.accumulate
         yield (
-            1 / (1 - share),
-            step.changed({"accumulate": _MORE_BATCHES * setup.accumulate}),
+            _speedup(time.update / time.total, _MORE_SAMPLES),
+            step.changed({"accumulate": _MORE_SAMPLES * batches}),
         )
+        free_bytes = (
+            _ROOMY * self._trials.limit_bytes - step.state_bytes - step.gradient_bytes
+        )
+        most = min(free_bytes / max(outcome.saved_bytes[1], 1), _MORE_SAMPLES)
+        if not rows or most < 2 or rows * (setup.seq_len or 1) * most > MOST_TOKENS:
+            return
+        if (factor := max(n for n in _divisors(batches) if n <= most)) > 1:
+            larger = self._batches_of(step, rows * factor)
+        else:
+            factor = 2 ** int(math.log2(most))
+            larger = step.changed({"batch_size": rows * factor})
+        device = describe_card(self._trials.choice.card)
+        rate = device.flops_in(setup.autocast or setup.dtype or torch.float32)
+        # Backward takes twice forward's FLOPs, or as many if the weights are frozen.
+        passes = 2 + step.trained.nbytes / step.weight_bytes
+        busy = batches * passes * outcome.forward_flops / (_BUSY * rate)
+        yield _speedup(max(1 - busy / time.total, 0), factor), larger
 
     def _repeated(self, step: _Step) -> Outcome | None:
         """More of the same batches need no trial, if their gradients have room to wait."""
@@ -320,7 +338,10 @@ class Adviser:
     def to_hasten(self) -> list[Change]:
         """At most one."""
         speed = self._step.setup.samples / self._outcome.time.total
-        promising = (x for x in self._speedups() if x[0] >= _PROMISING)
+        kinds = self._in_half_precision, self._recomputing_less, self._idling_less
+        promising = (
+            x for kind in kinds for x in kind(self._step) if x[0] >= _PROMISING
+        )
         for _, step in sorted(promising, key=lambda x: -x[0])[:2]:
             if (outcome := self._repeated(step) or self._try(step)) and outcome.fits:
                 change = self._change(step, outcome)

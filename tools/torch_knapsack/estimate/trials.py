@@ -75,6 +75,8 @@ class Outcome(NamedTuple):
     # The shares that the plans add to the graphs' time: in all, and by waiting for the link.
     slowdown: float
     waiting: float
+    # Those of a batch.
+    forward_flops: int
     # What a batch saves, and what it would with no limit.
     saved_bytes: tuple[int, int]
     anatomy: Anatomy
@@ -175,6 +177,7 @@ class Trials:
                 self._time(run.seconds, setup, training),
                 work.slowdown,
                 work.waiting_seconds / work.seconds if work.seconds else 0,
+                work.forward_flops // training.batches,
                 run.saved_bytes,
                 training.anatomy,
                 report.table(run.status(), self.choice.name),
