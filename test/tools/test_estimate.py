@@ -237,7 +237,7 @@ class TestEstimate(InAFolder):
 
         rows = answer["batch_size"] * 115 // 200 * 2
         code, out, _ = self.main(f"mine:make_step --card 2GiB --batch-size {rows}")
-        self.assertEqual(code, 1)
+        self.assertEqual((code, "on cpu" in out), (1, False))
         self.assertRegex(
             out,
             r"^Does not fit(.*\n)+it would fit with .*\n(.*the same\n)*"

@@ -235,8 +235,11 @@ class DryRun:
         """Dynamo's own numbers for the graphs depend on what the process has compiled."""
         status = self.controller.status()
         graphs = {graph: f"{i}/0" for i, graph in enumerate(status.graphs)}
-        # The line that makes an eager tensor is not seen beneath the dry run's modes.
-        return status._replace(peak=self.peak, graphs=graphs, largest_eager=None)
+        # The answer has a refusal in its own words, and an eager tensor's line is not seen.
+        notes = [x for topic, x in self.controller.notes.items() if topic != "over"]
+        return status._replace(
+            peak=self.peak, graphs=graphs, notes=notes, largest_eager=None
+        )
 
     @property
     def host_to_fit(self) -> int | None:
