@@ -42,6 +42,8 @@ _MORE_SAMPLES = 8
 # The share of a large batch's time that its matmuls take.
 _BUSY = 0.65
 
+_OTHER_TRAINING = {"autocast", "load_in_4bit", "lora", "optimizer"}
+
 Options = dict[str, Any]
 
 
@@ -84,6 +86,9 @@ class _Step(NamedTuple):
         return 0 if self.setup.host else nbytes
 
 
+Kind = Callable[[_Step], Iterator[_Step]]
+
+
 def _has(*packages: str) -> bool:
     return all(map(importlib.util.find_spec, packages))
 
@@ -123,14 +128,7 @@ class Adviser:
 
     def _change(self, step: _Step, outcome: Outcome) -> Change:
         old, new = self._step.setup, step.setup
-        keeps = step.options.keys() <= {
-            "batch_size",
-            "accumulate",
-            "cards",
-            "host",
-            "compile",
-        }
-        keeps &= new.samples == old.samples
+        keeps = _OTHER_TRAINING.isdisjoint(step.options) and new.samples == old.samples
         keeps &= new.batch_size == old.batch_size or not self._anatomy.mixes_samples
         lowest_bytes = min(outcome.lowest.peak.nbytes, outcome.peak_bytes)
         seconds = outcome.time.total
@@ -227,32 +225,27 @@ class Adviser:
 
     def to_fit(self) -> list[Change]:
         """Those that keep the result come first, and among equals the fastest."""
-        kinds: list[Callable[[_Step], Iterator[_Step]]] = [
-            self._eight_bits,
-            self._lora,
-            self._four_bits,
-            self._smaller_batches,
-            self._more_cards,
-            self._host,
-        ]
-        changes: list[Change] = []
+        # These make the state smaller, and no two of them gain more than one.
+        fixed: list[Kind] = [self._eight_bits, self._lora, self._four_bits]
+        sized: list[Kind] = [self._smaller_batches, self._more_cards, self._host]
+        found: dict[frozenset[Kind], Change] = {}
 
-        def attempt(kind: Any, step: _Step) -> _Step | None:
-            """Nothing is tried that includes what is enough."""
-            enough = [change.options.keys() for change in changes]
-            steps = [
-                x for x in kind(step) if not any(x.options.keys() >= y for y in enough)
-            ]
-            if isinstance(found := self._first_to_fit(steps), Change):
-                return changes.append(found)
-            return found
+        def attempt(step: _Step, *kinds: Kind) -> _Step | None:
+            """Add the last kind to ``step``, unless fewer changes are enough."""
+            used = frozenset([*kinds, *[self._lora] * (self._four_bits in kinds)])
+            if any(enough <= used for enough in found):
+                return None
+            if isinstance(result := self._first_to_fit([*kinds[-1](step)]), Change):
+                found[used] = result
+                return None
+            return result
 
-        failed = [(kind, step) for kind in kinds if (step := attempt(kind, self._step))]
-        # LoRA leaves an 8-bit optimizer nothing to gain, and 4-bit weights include it.
-        for (_, step), (kind, _) in itertools.combinations(failed, 2):
-            if kind in kinds[3:]:
-                attempt(kind, step)
-        return sorted(changes, key=_rank)
+        failed = {kind: attempt(self._step, kind) for kind in (*fixed, *sized)}
+        pairs = *itertools.product(fixed, sized), *itertools.combinations(sized, 2)
+        for first, second in pairs:
+            if step := failed[first]:
+                attempt(step, first, second)
+        return sorted(found.values(), key=_rank)
 
     def _keeping_more(self, step: _Step, room_bytes: int) -> float:
         """The speedup if ``step`` has so much more room, and recomputes less in proportion."""
@@ -352,7 +345,5 @@ class Adviser:
 
 def _rank(change: Change) -> tuple[bool, bool, float]:
     """A larger batch on more cards changes the result least."""
-    is_other_training = bool(
-        change.options.keys() & {"optimizer", "lora", "load_in_4bit"}
-    )
+    is_other_training = not _OTHER_TRAINING.isdisjoint(change.options)
     return not change.keeps_result, is_other_training, -change.samples_per_second
