@@ -13,7 +13,7 @@ from torch.testing._internal.common_utils import (
     subtest,
     TestCase,
 )
-from torch_knapsack.estimate import advice, estimate
+from torch_knapsack.estimate import estimate
 from torch_knapsack.estimate.anatomy import Anatomy, Weights
 from torch_knapsack.estimate.arguments import read_setup
 from torch_knapsack.estimate.cards import find_card
@@ -96,7 +96,7 @@ class TestAdvice(InAFolder):
     @slowTest
     def test_a_host_that_is_hopeless_alone_is_tried_with_lora(self):
         save_llama("llama", 2048, layers=8)  # Its weights take 0.7 GiB.
-        with mock.patch.object(advice, "_MOST_HOST_BYTES", 2 * GIB):
+        with mock.patch("torch_knapsack.estimate.changes._MOST_HOST_BYTES", 2 * GIB):
             changes = estimate("llama", "L4", seq_len=64, limit="300MiB").changes
         self.assertEqual(
             [[*x.options] for x in changes if "host" in x.options], [["lora", "host"]]

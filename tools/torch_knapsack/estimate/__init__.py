@@ -9,7 +9,8 @@ Says whether a training step fits a card, without the card and without weights.
     dry/          a card that is not there: its tensors, its allocator and its kernels
     trials.py     its steps under ``MemoryLimit``'s controller, and as the rivals take them
     speed.py      their time
-    search.py, advice.py   the largest size that fits, and the changes worth making
+    search.py     the largest size that fits
+    changes.py    what can be changed: to fit, in advice.py, and to gain time, in faster.py
     answer.py, script.py, plot.py   the result
 """
 

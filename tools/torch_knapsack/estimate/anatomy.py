@@ -13,8 +13,8 @@ class Weights(NamedTuple):
 
     @classmethod
     def of(cls, tensors: Iterable[Tensor]) -> "Weights":
-        sizes = [(x.nbytes, x.numel()) for x in dict.fromkeys(tensors)]
-        return cls(*map(sum, zip(*sizes)))
+        each = dict.fromkeys(tensors)
+        return cls(sum(x.nbytes for x in each), sum(x.numel() for x in each))
 
 
 class Anatomy(NamedTuple):

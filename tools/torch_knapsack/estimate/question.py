@@ -11,10 +11,11 @@ from torch_knapsack.errors import check_plot_path
 from torch_knapsack.garbage import collecting_by_hand
 from . import search
 from .adapters import check_adapters
-from .advice import Adviser
+from .advice import ToFit
 from .answer import Cost, Estimate, size_text
 from .arguments import one_of, read_setup, read_size
 from .cards import check_runs, Choice, find_card, notes_on
+from .faster import ToHasten
 from .script import differing_defaults, script
 from .setup import dtype_name, EstimateError, Setup
 from .sources import find_source, Source
@@ -94,11 +95,7 @@ def _answer(
     found: str | None,
     notes: list[str],
 ) -> Estimate:
-    source, anatomy, adviser = (
-        trials.source,
-        outcome.anatomy,
-        Adviser(trials, setup, outcome),
-    )
+    source, anatomy, step = trials.source, outcome.anatomy, (trials, setup, outcome)
     speed = setup.samples / outcome.time.total
     defaults = {"nothing": "Trainer"} if source.has_trainer else {}
     if outcome.fits:
@@ -127,9 +124,9 @@ def _answer(
         defaults=defaults | ({"expert": "TRL"} if source.has_trl else {}),
         table=outcome.table,
         script=script(source, setup, anatomy, limit),
-        changes=[] if outcome.fits else adviser.to_fit(),
+        changes=[] if outcome.fits else ToFit(*step).find(),
         # The largest size is the slowest, as whoever asks for it knows.
-        faster=adviser.to_hasten() if outcome.fits and not found else [],
+        faster=ToHasten(*step).find() if outcome.fits and not found else [],
     )
 
 

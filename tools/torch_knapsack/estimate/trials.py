@@ -169,7 +169,7 @@ class Trials:
                 self.progress("planning")
             run = self._run(training, setup)
             # A refusal has the lowest peak. Otherwise one more step will show it.
-            lowest = None if run.settle() else Lowest.of(run)
+            refused = None if run.settle() else Lowest.of(run)
             work = run.controller.work
             planned = (
                 run.peak.nbytes,
@@ -182,7 +182,8 @@ class Trials:
                 training.anatomy,
                 report.table(run.status(), self.choice.name),
             )
-            fits = lowest is None and self.fits(lowest := Lowest.of(run))
+            lowest = refused or Lowest.of(run)
+            fits = not refused and self.fits(lowest)
             if changes:
                 self._tell(changes, fits)
                 return Outcome(fits, lowest, *planned, {})

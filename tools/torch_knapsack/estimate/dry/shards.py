@@ -97,7 +97,8 @@ class Shards:
         )
         # The groups that await their backward, and the buffers of the last two collectives.
         self._pending: list[_Group] = []
-        self._gathered = self._scattered = None
+        self._gathered: Tensor | None = None
+        self._scattered: Tensor | None = None
 
     def _gather(self, group: _Group) -> None:
         if group.gathered is None and not group.is_whole:

@@ -79,8 +79,9 @@ class FromDiffusers(Source):
             vae = repository.read("vae/config.json")
         elif repository.path:
             vae = repository.read(str(Path("..", "vae", "config.json")))
-        self._kind: Any = getattr(diffusers, config.get("_class_name", ""), None)
-        if not hasattr(self._kind, "forward"):
+        kind: Any = getattr(diffusers, config.get("_class_name", ""), object)
+        self._kind = kind
+        if not hasattr(kind, "forward"):
             raise EstimateError(
                 f"{name} is a {config.get('_class_name')}, and diffusers "
                 f"{diffusers.__version__} has no such model"

@@ -103,7 +103,7 @@ class FromConfig(Source):
         self.has_trl = task.mapping in ("CAUSAL_LM", "IMAGE_TEXT_TO_TEXT")
         self._sees = not task.reads_images and hasattr(config, "vision_config")
         stored = vars(config).pop("quantization_config", None) or {}
-        self._dequantized = DEQUANTIZED.get(stored.get("quant_method"))
+        self._dequantized = DEQUANTIZED.get(stored.get("quant_method", ""))
         self.quantization = stored_quantization(stored, name, self.notes)
 
     def complete(self, setup: Setup) -> Setup:
