@@ -99,12 +99,14 @@ class TestWatching(MemoryLimitTestCase):
         def step(*tasks):
             return peaks(limit, lambda: sum(runs[i]() for i in tasks).backward(), 1)[0]
 
-        together = []
-        for _ in range(3):
+        together, planned = [], []
+        for _ in range(4):
             for number in range(4):
                 step(number % 2)
             together.append(step(0, 1))
-        self.assertGreater(together[0], 4 * MiB)
+            planned.append(limit._controller.running.log.is_as_planned)
+        # Whether the first meeting is over the limit depends on the plans' last few percent.
+        self.assertEqual((planned[0], planned[-1]), (False, True))
         self.assertLessEqual(max(together[1:]), 4 * MiB)
 
     @slowTest
