@@ -88,9 +88,9 @@ class Repeats:
                 stack.enter_context(replaced(layer, "forward", call))
             yield
         for record in self._skipped:
-            self._kernels.add(
-                (record.ended or 0) - (record.began or 0), is_backward=True
-            )
+            # A frozen layer has no backward, and neither has one whose result is dropped.
+            if record.began is not None and record.ended is not None:
+                self._kernels.add(record.ended - record.began, is_backward=True)
 
     def _call(
         self, layer: nn.Module, forward: Any, /, *args: Any, **kwargs: Any
