@@ -281,8 +281,9 @@ class TestDryRun(MemoryLimitTestCase):
                     module.requires_grad_(False)
             with training.world.building():
                 weights = [x for x in shard(model) if x.requires_grad]
+            training.optimizer = torch.optim.SGD(weights)
             # A step of 2.11's would count the whole tensors that DTensor infers shapes on.
-            training.update = torch.optim.SGD(weights).zero_grad
+            training.update = training.optimizer.zero_grad
             plain_step(training)
             return plain_step(training).peak.nbytes
 
